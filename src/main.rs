@@ -1,0 +1,3 @@
+//! The `allocnet` executable.
+
+fn main() {}
