@@ -1,0 +1,34 @@
+HOST := $(shell rustc -vV | sed -n 's/^host: //p')
+TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+SHELL_SCRIPTS = $(shell grep -rIlE '^.!.*\b(ba)?sh\b' $(wildcard .ci scripts packaging tests))
+
+# `ip`, `nft` and `iptables` are not on an ordinary user's PATH on Debian.
+export PATH := $(PATH):/usr/sbin:/sbin
+
+.PHONY: build lint test e2e demo bench clean
+
+# The static release executable. Naming the target keeps +crt-static away from procedural macros.
+build:
+	RUSTFLAGS="$$RUSTFLAGS -C target-feature=+crt-static" cargo build --locked --release --target $(HOST)
+	install -D $(TARGET_DIR)/$(HOST)/release/allocnet bin/allocnet
+
+lint:
+	scripts/deps lint
+	cargo fmt --check
+	cargo check --locked
+	cargo clippy --locked --all-targets -- -D warnings
+	shellcheck $(SHELL_SCRIPTS)
+
+# Unit tests, and the executable against the kernel. `make test ONLY=reboot` filters by name.
+test:
+	scripts/deps test
+	cargo test --locked --no-fail-fast -- $(ONLY)
+
+# Two workloads through a reboot, in throw-away namespaces. Needs no root.
+demo: build
+	scripts/deps demo
+	scripts/demo
+
+clean:
+	cargo clean
+	rm -rf bin dist
