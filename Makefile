@@ -17,12 +17,18 @@ lint:
 	cargo fmt --check
 	cargo check --locked
 	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --test '*' -- -D warnings
 	shellcheck $(SHELL_SCRIPTS)
 
 # Unit tests, and the executable against the kernel. `make test ONLY=reboot` filters by name.
 test:
 	scripts/deps test
 	cargo test --locked --no-fail-fast -- $(ONLY)
+
+# Real Nomad, Consul, containerd, ufw and firewalld. Needs root. The tests mostly wait, so many run at once.
+e2e:
+	scripts/deps e2e
+	cargo test --locked --test e2e -- --test-threads 8 $(ONLY)
 
 # Two workloads through a reboot, in throw-away namespaces. Needs no root.
 demo: build

@@ -1,0 +1,13 @@
+//! allocnet under the real programs that it has to live with. `make e2e` runs these, as root.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod lab;
+
+mod containerd;
+mod firewalls;
+mod live_switch;
+mod lost_namespace;
+mod ports;
+mod reboot;
