@@ -35,6 +35,14 @@ demo: build
 	scripts/deps demo
 	scripts/demo
 
+# `make bench ONLY="calls burst"` picks sections, and `ONLY=--help` lists them. The driver only starts
+# processes, so it needs no optimised build. The nodes' disks are in TMPDIR, which must not be a tmpfs.
+bench: build
+	scripts/deps bench
+	mkdir -p $(TARGET_DIR)/tmp
+	ALLOCNET_BIN=bin/allocnet NETAVARK="$$(scripts/tool netavark)" TMPDIR="$(abspath $(TARGET_DIR))/tmp" \
+		cargo bench --locked --profile dev --bench speed -- --chart $(TARGET_DIR)/benchmarks.svg $(ONLY)
+
 clean:
 	cargo clean
 	rm -rf bin dist

@@ -1,0 +1,279 @@
+//! One implementation on a node of its own, and the timing of its calls.
+//!
+//! A call's time runs from the start of each of its processes to that process's end. What a runtime
+//! does between the plugins of a chain is left out.
+
+use std::fmt::{self, Display, Formatter};
+use std::io::Write;
+use std::net::Ipv4Addr;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::Relaxed};
+use std::{env, fs, thread};
+
+use serde_json::{Value, json};
+
+use crate::samples::{Timings, timed};
+use crate::support::*;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Native,
+    DropIn,
+    Reference,
+    ReferenceNftables,
+    Netavark,
+}
+
+impl Display for Kind {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Native => "allocnet, native",
+            Self::DropIn => "allocnet, drop-in",
+            Self::Reference => "reference, iptables",
+            Self::ReferenceNftables => "reference, nftables",
+            Self::Netavark => "netavark, nftables",
+        })
+    }
+}
+
+impl Kind {
+    /// The reference plugins have had an nftables back end since 1.6. Not every build knows its
+    /// version, so this looks for the name of that back end's table.
+    pub fn installed() -> Vec<Self> {
+        let portmap = fs::read(reference_plugins().join("portmap")).unwrap();
+        let has_nftables = String::from_utf8_lossy(&portmap).contains("cni_hostport");
+        let mut kinds = vec![Self::Native, Self::DropIn, Self::Reference];
+        kinds.extend(has_nftables.then_some(Self::ReferenceNftables));
+        kinds.push(Self::Netavark);
+        kinds
+    }
+
+    pub fn is_allocnet(self) -> bool {
+        matches!(self, Self::Native | Self::DropIn)
+    }
+
+    fn network(self) -> Network {
+        let mut network = Network::nomad(match self {
+            Self::Native => Role::Native,
+            Self::DropIn => Role::DropIn,
+            _ => Role::Reference,
+        });
+        if self == Self::ReferenceNftables {
+            network.plugin_mut("bridge")["ipMasqBackend"] = json!("nftables");
+            network.plugin_mut("portmap")["backend"] = json!("nftables");
+        }
+        network
+    }
+}
+
+pub fn netavark() -> PathBuf {
+    let path = env::var_os("NETAVARK").expect("NETAVARK is set, as `make bench` does");
+    std::path::absolute(path).unwrap()
+}
+
+/// Runs a command on the node, and returns its milliseconds and how it ended.
+pub fn run_timed(node: &Node, command: &mut Command, input: &str) -> (f64, Outcome) {
+    let (milliseconds, output) = node.enter(|| {
+        timed(|| {
+            let mut child = command.spawn()?;
+            child.stdin.take().unwrap().write_all(input.as_bytes())?;
+            child.wait_with_output()
+        })
+    });
+    let output = output.unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let outcome = Outcome {
+        command: format!("{command:?}"),
+        status: output.status,
+        stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
+        stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
+    };
+    (milliseconds, outcome)
+}
+
+/// A sandbox with a number that is its own on the node, from which its host port follows.
+pub struct Workload {
+    pub sandbox: Sandbox,
+    number: u16,
+}
+
+impl Workload {
+    fn host_port(&self) -> u16 {
+        20_000 + self.number
+    }
+
+    pub fn with_tcp_and_udp(mut self, host_ports: Range<u16>) -> Self {
+        let mappings = host_ports.flat_map(|port| [tcp(port, 80), udp(port, 80)]);
+        self.sandbox = self.sandbox.with_ports(mappings);
+        self
+    }
+}
+
+/// Takes one process of a call with its input, and returns a figure for it and its output.
+pub type Meter = fn(&Node, &mut Command, &str) -> (f64, Outcome);
+
+pub struct Contender {
+    pub kind: Kind,
+    pub node: Node,
+    pub network: Network,
+    next_number: AtomicU16,
+}
+
+impl Contender {
+    /// A node that has had one attachment, so its bridge and shared rules are there.
+    pub fn new(kind: Kind) -> Self {
+        let contender = Self {
+            kind,
+            node: Node::boot(),
+            network: kind.network(),
+            next_number: AtomicU16::new(0),
+        };
+        contender.prove();
+        contender
+    }
+
+    /// Shows that what is measured works: a new workload answers on both its mappings.
+    pub fn prove(&self) {
+        let workload = &self.workloads(1)[0];
+        let (_, result) = self.call("ADD", workload, None, run_timed);
+        let _server = self.node.inside(&workload.sandbox).serve(80, "web");
+        let (outside, port) = (self.node.outside(), workload.host_port());
+        assert_eq!(outside.tcp(HOST_V4, port).name, "web");
+        assert_eq!(outside.udp(HOST_V4, port).name, "web");
+        self.call("DEL", workload, result, run_timed);
+    }
+
+    /// New, empty sandboxes, each with one TCP and one UDP mapping.
+    pub fn workloads(&self, count: usize) -> Vec<Workload> {
+        let workload = |_| {
+            let number = self.next_number.fetch_add(1, Relaxed);
+            let sandbox = Sandbox::named(&alloc_id());
+            let workload = Workload { sandbox, number };
+            let port = workload.host_port();
+            workload.with_tcp_and_udp(port..port + 1)
+        };
+        let workloads: Vec<_> = (0..count).map(workload).collect();
+        self.for_each_id(&workloads, "ip netns add $id");
+        workloads
+    }
+
+    /// Attaches more workloads, each with an idle task.
+    pub fn fill(&self, count: usize) {
+        let workloads = self.workloads(count);
+        self.add_concurrently(&workloads, 2);
+        let task = "nsenter --net=/run/netns/$id sleep 86400 >/dev/null 2>&1 & :";
+        self.for_each_id(&workloads, task);
+    }
+
+    fn for_each_id(&self, workloads: &[Workload], script: &str) {
+        let mut sh = shell(&format!("for id; do {script}; done"));
+        let ids = workloads.iter().map(|workload| &workload.sandbox.id);
+        self.node.run(sh.arg("sh").args(ids)).ok();
+    }
+
+    pub fn add_concurrently(&self, workloads: &[Workload], at_a_time: usize) {
+        let next = AtomicUsize::new(0);
+        thread::scope(|scope| {
+            for _ in 0..at_a_time {
+                scope.spawn(|| {
+                    while let Some(workload) = workloads.get(next.fetch_add(1, Relaxed)) {
+                        self.call("ADD", workload, None, run_timed);
+                    }
+                });
+            }
+        });
+    }
+
+    /// Times ADD, CHECK and DEL of one workload.
+    pub fn cycle(&self, workload: &Workload, timings: &mut Timings) {
+        let [add, check, del] = self.metered_cycle(workload, run_timed);
+        timings.add.push(add.iter().sum());
+        if !check.is_empty() {
+            timings.check.push(check.iter().sum());
+        }
+        timings.del.push(del.iter().sum());
+    }
+
+    /// The meter's figures for each process of ADD, of CHECK and of DEL.
+    pub fn metered_cycle(&self, workload: &Workload, meter: Meter) -> [Vec<f64>; 3] {
+        let (add, result) = self.call("ADD", workload, None, meter);
+        let (check, result) = self.call("CHECK", workload, result, meter);
+        let (del, _) = self.call("DEL", workload, result, meter);
+        [add, check, del]
+    }
+
+    fn call(
+        &self,
+        verb: &str,
+        workload: &Workload,
+        mut result: Option<Value>,
+        meter: Meter,
+    ) -> (Vec<f64>, Option<Value>) {
+        if self.kind == Kind::Netavark {
+            return (
+                Vec::from_iter(self.call_netavark(verb, workload, meter)),
+                None,
+            );
+        }
+        let mut plugins: Vec<_> = self.network.plugins().iter().collect();
+        if verb == "DEL" {
+            plugins.reverse();
+        }
+        let (network, sandbox) = (&self.network, &workload.sandbox);
+        let mut figures = Vec::new();
+        for plugin in plugins {
+            let input = network.stdin_for(plugin, sandbox, result.as_ref());
+            let name = plugin["type"].as_str().unwrap();
+            let mut command = self.node.plugin_command(network, name, verb, sandbox);
+            let (figure, outcome) = meter(&self.node, &mut command, &input.to_string());
+            let outcome = outcome.success();
+            if verb == "ADD" {
+                result = Some(outcome.json());
+            }
+            figures.push(figure);
+        }
+        (figures, result)
+    }
+
+    /// netavark has no CHECK, and leaves the choice of an address to its caller.
+    fn call_netavark(&self, verb: &str, workload: &Workload, meter: Meter) -> Option<f64> {
+        let subcommand = match verb {
+            "ADD" => "setup",
+            "DEL" => "teardown",
+            _ => return None,
+        };
+        let gateway: Ipv4Addr = GATEWAY_V4.parse().unwrap();
+        let address = Ipv4Addr::from(gateway.to_bits() + 1 + u32::from(workload.number));
+        let mappings = ["tcp", "udp"].map(|protocol| {
+            json!({"protocol": protocol, "host_ip": "", "host_port": workload.host_port(),
+                "container_port": 80, "range": 1})
+        });
+        let Sandbox { id, path, .. } = &workload.sandbox;
+        let input = json!({
+            "container_id": id,
+            "container_name": id,
+            "port_mappings": mappings,
+            "networks": {"nomad": {"interface_name": "eth0", "static_ips": [address]}},
+            "network_info": {"nomad": {
+                "name": "nomad", "id": "a".repeat(64), "driver": "bridge", "network_interface": "nomad",
+                "dns_enabled": false, "internal": false, "ipv6_enabled": false,
+                "subnets": [{"subnet": SUBNET_V4, "gateway": gateway}],
+            }},
+        });
+        let mut netavark = command(netavark());
+        netavark.args([
+            "--config",
+            "/var/lib/netavark",
+            "--firewall-driver",
+            "nftables",
+        ]);
+        let (figure, outcome) = meter(
+            &self.node,
+            netavark.args([subcommand, path]),
+            &input.to_string(),
+        );
+        outcome.ok();
+        Some(figure)
+    }
+}

@@ -1,0 +1,179 @@
+//! allocnet alone, on a node with 1,000 attachments that each have a task.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::Stdio;
+use std::thread::sleep;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use crate::calls::interleave;
+use crate::contender::{Contender, Kind, run_timed};
+use crate::machine::{proc_field, settle};
+use crate::report::Goal::{AtMost, Under};
+use crate::report::Report;
+use crate::samples::{Samples, Timings, timed};
+use crate::support::*;
+
+fn crowded_node() -> Contender {
+    let contender = Contender::new(Kind::Native);
+    contender.fill(1000);
+    contender
+}
+
+pub fn calls_and_commands(report: &mut Report, rounds: usize) {
+    let (empty, crowded) = (Contender::new(Kind::Native), crowded_node());
+    let timings = interleave(&[&empty, &crowded].map(|node| (node, node.workloads(rounds))));
+    let ratio = timings[1].add.median() / timings[0].add.median();
+    report.target(
+        "Native ADD at 1,000 attachments against at 0",
+        AtMost(2.0),
+        ratio,
+        "x",
+    );
+
+    assert_eq!(crowded.node.leases().len(), 1000);
+    for name in ["status", "leases", "doctor"] {
+        let mut samples = Samples::default();
+        for _ in 0..rounds.div_ceil(20) {
+            let (milliseconds, outcome) =
+                run_timed(&crowded.node, command(allocnet_bin()).arg(name), "");
+            // doctor rightly finds the bridge nearly full.
+            let found_problem = name == "doctor" && outcome.status.code() == Some(1);
+            assert!(outcome.status.success() || found_problem, "{outcome:#?}");
+            assert!(!outcome.stdout.is_empty(), "{outcome:#?}");
+            samples.push(milliseconds);
+        }
+        let measure = format!("`allocnet {name}` at 1,000 attachments");
+        report.target(&measure, Under(500.0), samples.median(), " ms");
+    }
+}
+
+const METRICS: &str = "127.0.0.1:9464";
+
+struct Daemon<'a> {
+    node: &'a Node,
+    process: Process,
+}
+
+impl<'a> Daemon<'a> {
+    /// Returns once its first pass is over.
+    fn start(node: &'a Node, interval: &str) -> Self {
+        let mut daemon = command(allocnet_bin());
+        daemon.args(["daemon", "--metrics", METRICS, "--interval", interval]);
+        let process = node.spawn(daemon.stdout(Stdio::null()).stderr(Stdio::null()));
+        let daemon = Self { node, process };
+        daemon.wait_for_pass(1);
+        daemon
+    }
+
+    fn stop(self) {
+        self.process.signal(Signal::SIGTERM);
+        self.process.finish().ok();
+    }
+
+    fn metric(&self, name: &str) -> Option<f64> {
+        let mut stream = self.node.enter(|| TcpStream::connect(METRICS)).ok()?;
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").ok()?;
+        let mut page = String::new();
+        stream.read_to_string(&mut page).ok()?;
+        let mut lines = page.lines().filter_map(|line| line.split_once(' '));
+        lines.find(|(key, _)| *key == name)?.1.parse().ok()
+    }
+
+    fn wait_for_pass(&self, number: usize) {
+        wait_until("the daemon has made its passes", || {
+            assert!(self.process.is_running(), "the daemon has ended");
+            self.metric("allocnet_passes_total") >= Some(number as f64)
+        });
+    }
+
+    /// A line of /proc/PID/status, in MiB.
+    fn memory(&self, name: &str) -> f64 {
+        let status = format!("/proc/{}/status", self.process.outer_pid());
+        let field = proc_field(&status, name).unwrap();
+        field.trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
+    }
+
+    /// What its threads have had of the processors so far.
+    fn processor_milliseconds(&self) -> f64 {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.process.outer_pid())).unwrap();
+        let stats = threads
+            .map(|thread| fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap());
+        let nanoseconds = stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap());
+        nanoseconds.sum::<f64>() / 1e6
+    }
+}
+
+pub fn daemon(report: &mut Report, rounds: usize) {
+    let crowded = crowded_node();
+    settle();
+    passes_back_to_back(report, &crowded.node, rounds);
+    idle(report, &crowded.node);
+    add_beside_the_daemon(report, &crowded, rounds);
+    assert_eq!(crowded.node.leases().len(), 1000);
+}
+
+/// Ten passes for each round. Memory is compared from the end of the first tenth.
+fn passes_back_to_back(report: &mut Report, node: &Node, rounds: usize) {
+    let daemon = Daemon::start(node, "1ms");
+    let (mut durations, mut resident) = (Samples::default(), Vec::new());
+    for round in 1..=rounds {
+        daemon.wait_for_pass(round * 10);
+        durations.push(daemon.metric("allocnet_pass_duration_seconds").unwrap() * 1e3);
+        resident.push(daemon.memory("VmHWM"));
+    }
+    let (early, peak) = (resident[rounds / 10], resident[rounds - 1]);
+    let passes = rounds * 10;
+    report.target(
+        "Daemon: a pass at 1,000 attachments",
+        Under(250.0),
+        durations.median(),
+        " ms",
+    );
+    report.target(
+        &format!("Daemon: peak memory over {passes} passes"),
+        Under(15.0),
+        peak,
+        " MiB",
+    );
+    let measure = "Daemon: growth of that peak after the first tenth of them";
+    report.target(measure, Under(0.5), peak - early, " MiB");
+    daemon.stop();
+}
+
+/// One whole default interval, which holds one pass.
+fn idle(report: &mut Report, node: &Node) {
+    let daemon = Daemon::start(node, "30s");
+    sleep(Duration::from_secs(3));
+    let before = daemon.processor_milliseconds();
+    let (elapsed, ()) = timed(|| {
+        sleep(Duration::from_secs(30));
+        daemon.wait_for_pass(2);
+    });
+    let share = (daemon.processor_milliseconds() - before) / elapsed;
+    let measure = "Daemon: share of one processor, with a pass every 30 s";
+    report.target(measure, Under(0.5), share * 100.0, "%");
+    daemon.stop();
+}
+
+/// Blocks with and without the daemon take turns.
+fn add_beside_the_daemon(report: &mut Report, crowded: &Contender, rounds: usize) {
+    let (mut alone, mut beside) = (Timings::default(), Timings::default());
+    let block = |timings: &mut Timings| {
+        for workload in crowded.workloads(rounds.div_ceil(4)) {
+            crowded.cycle(&workload, timings);
+        }
+    };
+    for _ in 0..4 {
+        block(&mut alone);
+        let daemon = Daemon::start(&crowded.node, "1s");
+        block(&mut beside);
+        daemon.stop();
+    }
+    let slowdown = beside.add.median() / alone.add.median() - 1.0;
+    let measure = "ADD's slowdown beside a daemon that makes a pass every second";
+    report.target(measure, AtMost(20.0), slowdown * 100.0, "%");
+}

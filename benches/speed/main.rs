@@ -1,0 +1,88 @@
+//! `make bench`: the executable against its peers and its targets, on throw-away nodes.
+//!
+//! The report, in Markdown, goes to standard output, and progress to standard error.
+
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+mod calls;
+mod chart;
+mod contender;
+mod crowd;
+mod leases;
+mod machine;
+mod report;
+mod samples;
+mod shortcut;
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use clap::{Parser, ValueEnum};
+
+use report::Report;
+
+#[derive(Parser)]
+struct Options {
+    /// The sections to run; all of them if none is named
+    sections: Vec<Section>,
+    /// Timed calls of allocnet for each figure; the slow peers get a share of them
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    rounds: u16,
+    /// Where to draw the medians of the sections `calls` and `peers`, as SVG
+    #[arg(long)]
+    chart: Option<PathBuf>,
+    /// `cargo bench` passes this
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+enum Section {
+    /// ADD, CHECK and DEL of every contender at 0 and 100 attachments, and peak memory
+    Calls,
+    /// The same calls at 1,000 attachments
+    Peers,
+    /// 100 ADDs, 8 at a time
+    Burst,
+    /// 1,000 port mappings against two
+    Mappings,
+    /// The IPAM-only role at 4,000 leases against none
+    Ipam,
+    /// gc of up to 4,000 leases from an earlier boot
+    Gc,
+    /// ADD and the operator's commands at 1,000 attachments
+    Crowd,
+    /// The daemon at 1,000 attachments
+    Daemon,
+}
+
+fn main() {
+    let options = Options::parse();
+    let rounds = usize::from(options.rounds);
+    machine::require_real_disk();
+    let mut report = Report::default();
+    for section in Section::value_variants() {
+        if !options.sections.is_empty() && !options.sections.contains(section) {
+            continue;
+        }
+        let started = Instant::now();
+        match section {
+            Section::Calls => calls::up_to_a_hundred(&mut report, rounds),
+            Section::Peers => calls::at_a_thousand(&mut report, rounds),
+            Section::Burst => calls::burst(&mut report, rounds),
+            Section::Mappings => calls::many_mappings(&mut report, rounds),
+            Section::Ipam => leases::ipam_only(&mut report, rounds),
+            Section::Gc => leases::gc_after_reboot(&mut report, rounds),
+            Section::Crowd => crowd::calls_and_commands(&mut report, rounds),
+            Section::Daemon => crowd::daemon(&mut report, rounds),
+        }
+        eprintln!("{section:?} took {:.0?}", started.elapsed());
+    }
+    println!("{}\n{report}", machine::description());
+    if let Some(path) = options.chart.filter(|_| !report.latencies.is_empty()) {
+        fs::write(&path, chart::draw(&report.latencies)).expect("the chart can be written");
+        eprintln!("The chart is in {}", path.display());
+    }
+}
