@@ -1,0 +1,124 @@
+//! gc on a node that keeps the reference plugins, and on claims that name nobody.
+
+use crate::fixtures::*;
+
+fn age_claims(node: &Node, folder: &str) {
+    node.sh(&format!("touch -d '-1 hour' {folder}/*"));
+}
+
+#[test]
+fn gc_at_boot_cures_the_duplicate_allocation() {
+    let (mut node, network) = nomad_node(Role::Reference);
+    let web = node.workload(&network, "old", [tcp(8080, 80)]);
+    node.reboot();
+    // The kernel under the node did not restart, so its boot time stands still.
+    age_claims(&node, CLAIMS);
+
+    assert_eq!(ids(&node.gc()["freed"]), [&web.id]);
+
+    node.create(&web);
+    let _web = node.attach(&network, "new", web.sandbox.clone());
+    assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "new");
+}
+
+#[test]
+fn gc_covers_both_usual_folders_and_those_it_is_given() {
+    let node = Node::boot();
+    for (folder, id) in [
+        (CLAIMS, "a"),
+        ("/run/cni/nomad", "b"),
+        ("/var/lib/own/apps", "c"),
+    ] {
+        node.write(&format!("{folder}/10.9.0.2"), format!("{id}\r\neth0"));
+        node.write(&format!("{folder}/last_reserved_ip.0"), "10.9.0.2");
+        node.write(&format!("{folder}/notes.txt"), "not a claim");
+        age_claims(&node, folder);
+    }
+
+    assert_eq!(ids(&node.gc()["freed"]), ["a", "b"]);
+    let gc = node.allocnet(&["gc", "--json", "--data-dir", "/var/lib/own"]);
+    assert_eq!(ids(&gc.success().json()["freed"]), ["c"]);
+
+    assert!(node.claims().is_empty());
+    assert!(node.exists(&format!("{CLAIMS}/last_reserved_ip.0")));
+    assert!(node.exists(&format!("{CLAIMS}/notes.txt")));
+}
+
+#[test]
+fn a_fresh_claim_may_be_an_add_in_progress() {
+    let node = Node::boot();
+    node.write(&format!("{CLAIMS}/10.9.0.2"), "starting\r\neth0");
+    node.write(&format!("{CLAIMS}/10.9.0.3"), "clock-was-set-back\r\neth0");
+    node.sh(&format!("touch -d '+1 hour' {CLAIMS}/10.9.0.3"));
+
+    let report = node.gc();
+
+    assert_eq!(ids(&report["unknown"]), ["starting"]);
+    assert_eq!(ids(&report["freed"]), ["clock-was-set-back"]);
+}
+
+#[test]
+fn an_old_claim_stays_while_its_address_or_its_sandbox_is_there() {
+    let (node, network) = nomad_node(Role::Reference);
+    let by_process = node.workload(&network, "web", []);
+    let _task = node.start_task(&by_process);
+    node.unlink(&by_process);
+    node.sh("rm -r /var/lib/cni/results");
+    let by_name = node.sandbox();
+    node.write(
+        &format!("{CLAIMS}/172.26.64.9"),
+        format!("{}\r\neth0", by_name.id),
+    );
+    let by_cache = Sandbox::named("cached").with_path("/run/netns/other-name");
+    node.create(&by_cache);
+    node.add(&network, &by_cache).ok();
+    node.inside(&by_cache).sh("ip address flush eth0");
+    age_claims(&node, CLAIMS);
+
+    assert_eq!(node.gc()["freed"], json!([]));
+
+    assert_eq!(node.claims().len(), 3);
+    assert_eq!(node.lease(&by_process)["state"], "live");
+}
+
+#[test]
+fn torn_claims_go_unless_a_namespace_holds_the_address() {
+    let (node, network) = nomad_node(Role::Reference);
+    let web = node.workload(&network, "web", []);
+    node.sh("rm -r /var/lib/cni/results");
+    for (host, content) in [(2, ""), (3, ""), (4, "6b23"), (5, "\0\0\0\0\0\0\0\0")] {
+        node.write(&format!("{CLAIMS}/172.26.64.{host}"), content);
+    }
+    age_claims(&node, CLAIMS);
+
+    node.gc();
+
+    assert_eq!(node.claims(), [web.ipv4()]);
+}
+
+#[test]
+fn a_pool_full_of_torn_claims_is_reclaimed_by_add() {
+    let node = Node::boot();
+    let network = Network::nomad(Role::DropIn).subnets(&["10.9.0.0/29"]);
+    for host in 2..=6 {
+        node.write(&format!("{CLAIMS}/10.9.0.{host}"), "");
+    }
+    age_claims(&node, CLAIMS);
+
+    let web = node.workload(&network, "web", []);
+
+    assert_eq!(
+        node.read(&format!("{CLAIMS}/{}", web.ipv4())),
+        format!("{}\r\neth0", web.id)
+    );
+}
+
+#[test]
+fn an_empty_cache_entry_stops_nothing() {
+    let (node, network) = nomad_node(Role::Reference);
+    let (web, _) = node.lose(node.workload(&network, "web", []));
+    node.sh("truncate -s 0 /var/lib/cni/results/*");
+    age_claims(&node, CLAIMS);
+
+    assert_eq!(ids(&node.gc()["freed"]), [&web.id]);
+}
