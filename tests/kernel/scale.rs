@@ -107,3 +107,16 @@ fn the_usual_path_starts_no_program(role: Role) {
         ""
     );
 }
+
+#[test]
+fn a_lock_that_is_never_released_ends_in_a_refusal() {
+    let (node, network) = nomad_node(Role::Native);
+    let path = format!("{CLAIMS}/lock");
+    node.write(&path, "");
+    let lock = node.enter(|| File::open(&path)).unwrap();
+    lock.lock().unwrap();
+
+    node.add(&network, &node.sandbox()).refused(11, &[CLAIMS]);
+
+    node.assert_empty();
+}
