@@ -1,3 +1,5 @@
 //! The `allocnet` executable.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    allocnet::run()
+}

@@ -1,0 +1,39 @@
+//! The CNI protocol and the config formats, as pure functions from text to values and back.
+
+mod args;
+mod bridge;
+mod config;
+mod firewall;
+mod ipam;
+mod json;
+mod portmap;
+mod result;
+mod settings;
+mod version;
+
+pub use args::{Args, Command, Environment};
+pub use config::{Config, MAX_CONFIG, Role};
+pub use json::{Field, parse_json};
+pub use portmap::read_mappings;
+pub use result::{Interface, Outcome};
+pub use settings::Settings;
+pub use version::Version;
+
+/// Input that cannot be used. Each message names the key or variable at fault.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Version(String),
+    #[error("{key}: {problem}")]
+    Unsupported { key: String, problem: String },
+    #[error("{variable} {problem}")]
+    Environment { variable: &'static str, problem: String },
+    #[error("{0}")]
+    Syntax(String),
+    #[error("{key}: expected {expected}")]
+    WrongType { key: String, expected: &'static str },
+    #[error("{key}: {problem}")]
+    Invalid { key: String, problem: String },
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,118 @@
+//! The node's own settings file, and the keys that it shares with a network's config.
+
+use super::{Error, Field, MAX_CONFIG, Result};
+use crate::model::{Mtu, OnPortInUse, PortList, PublishOn};
+use serde_json::Value;
+use std::collections::BTreeMap;
+
+const MAX_PUBLISH_ON: usize = 64;
+
+/// The keys that both a network's config and the settings file may set.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tuning {
+    pub mtu: Option<Mtu>,
+    pub hairpin: Option<bool>,
+    pub reserved: PortList,
+    pub publish_on: Option<Vec<PublishOn>>,
+    pub on_port_in_use: Option<OnPortInUse>,
+}
+
+impl Tuning {
+    pub fn read_link(section: &Field) -> Result<Self> {
+        Ok(Self {
+            mtu: read_mtu(&section.get("mtu")?)?,
+            hairpin: section.get("hairpinMode")?.boolean()?,
+            ..Self::default()
+        })
+    }
+
+    pub fn read_ports(section: &Field) -> Result<Self> {
+        Ok(Self {
+            reserved: read_reserved(&section.get("reservedPorts")?)?,
+            publish_on: read_publish_on(&section.get("publishOn")?)?,
+            on_port_in_use: section.get("onPortInUse")?.parsed()?,
+            ..Self::default()
+        })
+    }
+}
+
+fn read_mtu(field: &Field) -> Result<Option<Mtu>> {
+    if field.value().is_some_and(Value::is_string) {
+        return field.parsed_by(|text| match text.trim().eq_ignore_ascii_case("auto") {
+            true => Ok(Mtu::Auto),
+            false => Err(format!("{text:?} is neither \"auto\" nor a number without quotes")),
+        });
+    }
+    match field.number::<u32>(0..=65535)? {
+        None | Some(0) => Ok(None),
+        Some(bytes @ 1..68) => Err(field.invalid(format!("{bytes} is below the smallest MTU, 68"))),
+        Some(bytes) => Ok(Some(Mtu::Bytes(bytes))),
+    }
+}
+
+fn read_reserved(field: &Field) -> Result<PortList> {
+    let lists = match field.value() {
+        Some(Value::Array(_)) => field.each(usize::from(u16::MAX), read_reserved)?,
+        Some(Value::Number(_)) => {
+            vec![PortList(field.number(1..=65535)?.map(|port| port..=port).into_iter().collect())]
+        }
+        _ => vec![field.parsed()?.unwrap_or_default()],
+    };
+    Ok(PortList::merged(lists.into_iter().flat_map(|list| list.0)))
+}
+
+fn read_publish_on(field: &Field) -> Result<Option<Vec<PublishOn>>> {
+    match field.value() {
+        Some(Value::Array(_)) => field.each(MAX_PUBLISH_ON, |item| item.required(Field::parsed)).map(Some),
+        _ => field.parsed_by(|text| {
+            text.split(',').filter(|part| !part.trim().is_empty()).map(str::parse).collect()
+        }),
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    reserved: PortList,
+    networks: BTreeMap<String, Tuning>,
+    document: Value,
+}
+
+impl Settings {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        if bytes.len() > MAX_CONFIG {
+            return Err(Error::Syntax(format!("larger than the limit of {} MiB", MAX_CONFIG >> 20)));
+        }
+        let document: Value = toml::from_slice(bytes).map_err(|error| Error::Syntax(error.to_string()))?;
+        let root = Field::root(&document);
+        let mut networks = BTreeMap::new();
+        for (name, section) in root.get("networks")?.members()? {
+            // A misspelt key here would silently leave a port unreserved or published too widely.
+            check_keys(&section, &["mtu", "hairpinMode", "reservedPorts", "publishOn", "onPortInUse"])?;
+            let Tuning { mtu, hairpin, .. } = Tuning::read_link(&section)?;
+            networks.insert(name.to_owned(), Tuning { mtu, hairpin, ..Tuning::read_ports(&section)? });
+        }
+        check_keys(&root, &["reservedPorts", "networks", "daemon"])?;
+        let reserved = read_reserved(&root.get("reservedPorts")?)?;
+        Ok(Self { reserved, networks, document })
+    }
+
+    /// What overrides the network's config. Reserved ports add up instead.
+    pub fn for_network(&self, name: &str) -> Tuning {
+        let mut tuning = self.networks.get(name).cloned().unwrap_or_default();
+        tuning.reserved = PortList::merged(tuning.reserved.0.into_iter().chain(self.reserved.0.clone()));
+        tuning
+    }
+
+    /// The `[daemon]` table.
+    pub fn daemon(&self) -> Result<Field<'_>> {
+        Field::root(&self.document).get("daemon")
+    }
+}
+
+fn check_keys(section: &Field, known: &[&str]) -> Result<()> {
+    let is_known = |name: &str| known.iter().any(|key| key.eq_ignore_ascii_case(name));
+    match section.members()?.into_iter().find(|(name, _)| !is_known(name)) {
+        Some((_, field)) => Err(field.invalid(format!("is unknown; the keys here are {}", known.join(", ")))),
+        None => Ok(()),
+    }
+}

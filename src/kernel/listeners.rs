@@ -1,0 +1,71 @@
+//! The ports that host processes listen on. The kernel is asked, since a trial `bind` could make
+//! a daemon that starts at that moment fail.
+
+use super::netlink::{Attributes, Channel, array, ip};
+use super::{Result, Step, unless};
+use crate::model::{Family, Protocol, Socket};
+use netlink_sys::protocols::NETLINK_SOCK_DIAG;
+use nix::errno::Errno;
+use nix::libc;
+use rtnetlink::packet_core::NetlinkSerializable;
+use std::path::Path;
+
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const INET_DIAG_SKV6ONLY: u16 = 11;
+const TCP_CLOSE: u32 = 7;
+const TCP_LISTEN: u32 = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listener {
+    pub socket: Socket,
+    pub inode: u32,
+}
+
+/// `struct inet_diag_req_v2`.
+#[derive(Clone, Copy)]
+struct Request(Family, Protocol);
+
+impl NetlinkSerializable for Request {
+    fn message_type(&self) -> u16 {
+        SOCK_DIAG_BY_FAMILY
+    }
+
+    fn buffer_len(&self) -> usize {
+        56
+    }
+
+    fn serialize(&self, buffer: &mut [u8]) {
+        let Self(family, protocol) = *self;
+        // A UDP socket that is bound and not connected is in the state "close".
+        let states: u32 = 1 << if protocol == Protocol::Udp { TCP_CLOSE } else { TCP_LISTEN };
+        let head = [family.pick(libc::AF_INET, libc::AF_INET6) as u8, protocol as u8, 0, 0];
+        buffer.iter_mut().zip(head.into_iter().chain(states.to_ne_bytes())).for_each(|(to, from)| *to = from);
+    }
+}
+
+/// Reads `struct inet_diag_msg`. A wildcard IPv6 socket that takes IPv4 too counts twice.
+fn read(Request(family, protocol): Request, payload: &[u8]) -> Option<Vec<Listener>> {
+    let host_port = u16::from_be_bytes(array(payload, 4)?);
+    let address = ip(payload.get(8..family.pick(12, 24))?)?.to_canonical();
+    let inode = u32::from_ne_bytes(array(payload, 68)?);
+    let v6_only = Attributes::after(72, payload).array(INET_DIAG_SKV6ONLY) == Some([1]);
+    let also_v4 = (address == Family::V6.unspecified() && !v6_only).then_some(Family::V4.unspecified());
+    let listener = |host_ip| Listener { socket: Socket { protocol, host_ip, host_port }, inode };
+    Some([address].into_iter().chain(also_v4).map(listener).collect())
+}
+
+pub fn listeners(protocols: impl IntoIterator<Item = Protocol>) -> Result<Vec<Listener>> {
+    let describe = || "list the host's listening sockets".to_owned();
+    let channel = Channel::open(NETLINK_SOCK_DIAG).step(describe)?;
+    let mut listeners = Vec::new();
+    // Asking for SCTP would load its module, and without the module there is no such socket.
+    let present = |protocol: &Protocol| *protocol != Protocol::Sctp || Path::new("/proc/net/sctp").exists();
+    for protocol in protocols.into_iter().filter(present) {
+        for request in Family::BOTH.map(|family| Request(family, protocol)) {
+            let found =
+                unless(&[Errno::EAFNOSUPPORT], channel.dump(request, |payload| read(request, payload)));
+            listeners.extend(found.step(describe)?.into_iter().flatten().flatten());
+        }
+    }
+    Ok(listeners)
+}

@@ -1,0 +1,69 @@
+//! The kernel and the programs that front it: namespaces, netlink, sysctls, conntrack, nftables
+//! and iptables. All unsafe code lives here.
+
+mod addresses;
+pub mod conntrack;
+pub mod firewalld;
+pub mod host;
+pub mod iptables;
+mod links;
+pub mod listeners;
+mod namespace;
+mod netlink;
+pub mod nft;
+pub mod processes;
+pub mod programs;
+mod routes;
+pub mod sysctl;
+
+pub use addresses::Address;
+pub use links::{Device, Veth};
+pub use namespace::{Net, Sandbox};
+
+use nix::errno::Errno;
+use std::io;
+
+/// A step that failed, such as "create the bridge nomad", and the system's reason.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {step}: {source}{}", remedy(source))]
+pub struct Error {
+    step: String,
+    source: io::Error,
+}
+
+fn remedy(error: &io::Error) -> &'static str {
+    match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::EPERM | Errno::EACCES) => "; allocnet needs root",
+        Some(Errno::EOPNOTSUPP | Errno::EAFNOSUPPORT | Errno::EPROTONOSUPPORT) => {
+            "; this kernel lacks the feature, or its module is not loaded"
+        }
+        Some(Errno::ENOPROTOOPT) => "; allocnet needs Linux 5.14 or later",
+        _ => "",
+    }
+}
+
+impl Error {
+    pub fn is(&self, errno: Errno) -> bool {
+        self.source.raw_os_error() == Some(errno as i32)
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+pub trait Step<T> {
+    fn step(self, describe: impl FnOnce() -> String) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Step<T> for std::result::Result<T, E> {
+    fn step(self, describe: impl FnOnce() -> String) -> Result<T> {
+        self.map_err(|source| Error { step: describe(), source: source.into() })
+    }
+}
+
+/// Turns the errors in `expected` into `None`.
+fn unless<T>(expected: &[Errno], result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if expected.iter().any(|errno| error.raw_os_error() == Some(*errno as i32)) => Ok(None),
+        other => other.map(Some),
+    }
+}

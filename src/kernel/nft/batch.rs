@@ -1,0 +1,129 @@
+//! Changes to nftables, sent as one transaction.
+
+use super::{Netfilter, Place, encode, sets};
+use crate::kernel::{Result, Step};
+use crate::rules::elements::{Element, Set, Slot};
+use crate::rules::layout::{Chain, Rule, Table};
+use netlink_packet_netfilter::nftables::{
+    ChainAttribute, Hook, HookNumber, NfTablesMessage, RuleAttribute, SetElementMessage,
+};
+use netlink_packet_netfilter::none::ControlMessage;
+use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProtoFamily};
+use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE};
+
+const NFNL_SUBSYS_NFTABLES: u16 = 10;
+/// A list of elements is one attribute, whose length must fit 16 bits.
+const ELEMENTS_PER_MESSAGE: usize = 200;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// Replaces the table, if there is one, with its empty chains and sets.
+    Reset(Table),
+    AddRule(Table, Rule),
+    DeleteRule {
+        place: Place,
+        chain: String,
+        handle: u64,
+    },
+    /// With its rules.
+    DeleteChain {
+        place: Place,
+        chain: String,
+    },
+    Add(Element),
+    Delete(Slot),
+}
+
+type Request = (Place, NfTablesMessage, u16);
+
+fn new_chain(place: Place, chain: &Chain) -> Request {
+    let mut message = place.chain(chain.name);
+    if let Some((kind, hook, priority)) = chain.base {
+        let hook =
+            vec![Hook::Number(HookNumber::Other(hook as u32)), Hook::Priority(priority.cast_unsigned())];
+        message.attributes.extend([ChainAttribute::Hook(hook), ChainAttribute::Type(kind.into())]);
+    }
+    (place, NfTablesMessage::NewChain(message), NLM_F_CREATE)
+}
+
+fn reset(table: Table) -> Vec<Request> {
+    let place = Place::from(table);
+    let create = (place, NfTablesMessage::NewTable(place.table()), NLM_F_CREATE);
+    // Creating it first makes the deletion succeed either way.
+    let mut requests = vec![create.clone(), (place, NfTablesMessage::DeleteTable(place.table()), 0), create];
+    requests.extend(table.chains().iter().map(|chain| new_chain(place, chain)));
+    let declare =
+        |(set, id): (Set, u32)| (place, NfTablesMessage::NewSet(sets::declaration(set, id)), NLM_F_CREATE);
+    requests.extend(Set::of(table).into_iter().zip(1..).map(declare));
+    requests
+}
+
+/// `run` is one change, or several of one kind to one set.
+fn requests(run: &[Change]) -> Vec<Request> {
+    let of_set = |set: Set, wrap: fn(SetElementMessage) -> NfTablesMessage, flags: u16| {
+        let request = |changes: &[Change]| {
+            let elements = changes.iter().filter_map(|change| match change {
+                Change::Add(element) => Some(sets::whole(element)),
+                Change::Delete(slot) => Some(sets::key_only(slot)),
+                _ => None,
+            });
+            (set.table().into(), wrap(sets::elements(set, elements.collect())), flags)
+        };
+        run.chunks(ELEMENTS_PER_MESSAGE).map(request).collect()
+    };
+    match run.first() {
+        None => Vec::new(),
+        Some(Change::Reset(table)) => reset(*table),
+        Some(Change::AddRule(table, rule)) => {
+            let place = Place::from(*table);
+            let mut message = place.rule(Some(rule.chain));
+            message.attributes.push(RuleAttribute::Expressions(encode::expressions(&rule.steps)));
+            message.attributes.push(RuleAttribute::UserData(encode::comment(&rule.comment)));
+            vec![(place, NfTablesMessage::NewRule(message), NLM_F_CREATE | NLM_F_APPEND)]
+        }
+        Some(Change::DeleteRule { place, chain, handle }) => {
+            let mut message = place.rule(Some(chain));
+            message.attributes.push(RuleAttribute::Handle(*handle));
+            vec![(*place, NfTablesMessage::DeleteRule(message), 0)]
+        }
+        Some(Change::DeleteChain { place, chain }) => {
+            vec![(*place, NfTablesMessage::DeleteChain(place.chain(chain)), 0)]
+        }
+        Some(Change::Add(element)) => of_set(element.slot.set, NfTablesMessage::NewSetElement, NLM_F_CREATE),
+        Some(Change::Delete(slot)) => of_set(slot.set, NfTablesMessage::DeleteSetElement, 0),
+    }
+}
+
+impl Netfilter {
+    /// All or nothing, except in a user namespace: there the socket's buffer is limited, and
+    /// thousands of elements take several transactions.
+    pub fn commit(&self, changes: &[Change]) -> Result<()> {
+        let runs = changes.chunk_by(|a, b| match (a, b) {
+            (Change::Add(a), Change::Add(b)) => a.slot.set == b.slot.set,
+            (Change::Delete(a), Change::Delete(b)) => a.set == b.set,
+            _ => false,
+        });
+        let encode = |(place, message, flags): Request| self.channel.encode(place.message(message), flags);
+        let encoded: Vec<Vec<u8>> = runs.flat_map(requests).map(encode).collect();
+        if encoded.is_empty() {
+            return Ok(());
+        }
+        let frame = |control: ControlMessage| {
+            let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, NFNL_SUBSYS_NFTABLES);
+            self.channel.encode(NetfilterMessage::new(header, control), 0)
+        };
+        let (begin, end) = (frame(ControlMessage::BatchBegin), frame(ControlMessage::BatchEnd));
+        let send = || {
+            let room = self.channel.make_room(encoded.iter().map(Vec::len).sum())?;
+            let mut batch = Vec::new();
+            for request in &encoded {
+                if !batch.is_empty() && batch.len() + request.len() > room {
+                    self.channel.send_all(&[&begin[..], &std::mem::take(&mut batch), &end].concat())?;
+                }
+                batch.extend(request);
+            }
+            self.channel.send_all(&[&begin[..], &batch, &end].concat())
+        };
+        send().step(|| "change the nftables rules".into())
+    }
+}

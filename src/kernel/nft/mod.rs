@@ -1,0 +1,186 @@
+//! nftables over netlink: reading rules and elements, and changing them in one transaction.
+
+mod batch;
+mod encode;
+mod sets;
+
+pub use batch::Change;
+
+use super::netlink::{Attributes, Channel, c_string};
+use super::{Result, Step, unless};
+use crate::model::Family;
+use crate::rules::elements::{Element, Set, Slot};
+use crate::rules::layout::{TABLE_NAME, Table};
+use netlink_packet_netfilter::nftables::{
+    ChainAttribute, ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage, TableAttribute, TableMessage,
+};
+use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProtoFamily};
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use nix::errno::Errno;
+
+/// How a missing table answers. A family whose module is absent has no tables either.
+const ABSENT: [Errno; 3] = [Errno::ENOENT, Errno::EAFNOSUPPORT, Errno::EOPNOTSUPP];
+/// The length of `struct nfgenmsg`.
+const HEADER: usize = 4;
+
+/// A table, allocnet's or another's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    family: NetfilterProtoFamily,
+    name: &'static str,
+}
+
+impl Place {
+    pub fn ip(family: Family, name: &'static str) -> Self {
+        Self { family: family.pick(NetfilterProtoFamily::IPv4, NetfilterProtoFamily::IPv6), name }
+    }
+
+    pub const fn inet(name: &'static str) -> Self {
+        Self { family: NetfilterProtoFamily::Inet, name }
+    }
+
+    pub const fn bridge(name: &'static str) -> Self {
+        Self { family: NetfilterProtoFamily::Bridge, name }
+    }
+
+    fn message(self, message: NfTablesMessage) -> NetfilterMessage {
+        NetfilterMessage::new(NetfilterHeader::new(self.family, 0, 0), message)
+    }
+
+    fn table(self) -> TableMessage {
+        TableMessage { attributes: vec![TableAttribute::Name(self.name.into())] }
+    }
+
+    fn chain(self, name: &str) -> ChainMessage {
+        ChainMessage {
+            attributes: vec![ChainAttribute::Table(self.name.into()), ChainAttribute::Name(name.into())],
+        }
+    }
+
+    fn rule(self, chain: Option<&str>) -> RuleMessage {
+        let chain = chain.map(|chain| RuleAttribute::Chain(chain.into()));
+        RuleMessage {
+            attributes: [RuleAttribute::Table(self.name.into())].into_iter().chain(chain).collect(),
+        }
+    }
+}
+
+impl From<Table> for Place {
+    fn from(table: Table) -> Self {
+        match table {
+            Table::Inet => Self::inet(TABLE_NAME),
+            Table::Bridge => Self::bridge(TABLE_NAME),
+        }
+    }
+}
+
+/// A rule as the kernel has it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listed {
+    pub chain: String,
+    pub handle: u64,
+    pub comment: String,
+    expressions: Vec<u8>,
+}
+
+impl Listed {
+    fn read(payload: &[u8]) -> Option<Self> {
+        let rule = Attributes::after(HEADER, payload);
+        let mut listed = Self {
+            chain: rule.text(2)?,
+            handle: u64::from_be_bytes(rule.array(3)?),
+            expressions: rule.bytes(4).unwrap_or_default().into(),
+            comment: rule.bytes(7).map(encode::read_comment).unwrap_or_default(),
+        };
+        // iptables keeps a comment in a match, unless it is an old version.
+        let in_match = listed.of_kind("match").find(|data| data.text(1).as_deref() == Some("comment"));
+        if let Some(comment) = in_match.and_then(|data| data.bytes(3)).map(c_string) {
+            listed.comment = comment;
+        }
+        Some(listed)
+    }
+
+    fn of_kind(&self, kind: &str) -> impl Iterator<Item = Attributes<'_>> {
+        let expressions = Attributes(&self.expressions).all().map(|(_, expression)| Attributes(expression));
+        expressions
+            .filter(move |expression| expression.text(1).as_deref() == Some(kind))
+            .map(|expression| expression.nested(2))
+    }
+
+    /// The addresses that the rule compares with or translates to.
+    pub fn addresses(&self) -> Vec<std::net::IpAddr> {
+        let compared = self.of_kind("cmp").map(|data| data.nested(3));
+        compared
+            .chain(self.of_kind("immediate").map(|data| data.nested(2)))
+            .filter_map(|value| value.ip(1))
+            .collect()
+    }
+
+    /// The interface name that the rule compares with first.
+    pub fn interface(&self) -> Option<String> {
+        self.of_kind("cmp").next()?.nested(3).text(1)
+    }
+}
+
+/// Closing this socket after a deletion waits for RCU. Keep it until the end, and hold no lock then.
+#[derive(Debug)]
+pub struct Netfilter {
+    pub(super) channel: Channel,
+}
+
+impl Netfilter {
+    pub fn open() -> Result<Self> {
+        Ok(Self { channel: Channel::open(NETLINK_NETFILTER).step(|| "open a netfilter socket".into())? })
+    }
+
+    fn fetch(&self, place: Place, request: NfTablesMessage) -> Result<Option<Vec<u8>>> {
+        unless(&ABSENT, self.channel.get(place.message(request)))
+            .step(|| format!("read the nftables table {}", place.name))
+    }
+
+    fn list<T>(
+        &self,
+        place: Place,
+        request: NfTablesMessage,
+        read: impl FnMut(&[u8]) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let items = unless(&ABSENT, self.channel.dump(place.message(request), read));
+        Ok(items.step(|| format!("read the nftables table {}", place.name))?.unwrap_or_default())
+    }
+
+    /// The table's handle, which is new each time the table is made.
+    pub fn table(&self, place: Place) -> Result<Option<u64>> {
+        let reply = self.fetch(place, NfTablesMessage::GetTable(place.table()))?;
+        Ok(reply.and_then(|reply| Attributes::after(HEADER, &reply).array(4)).map(u64::from_be_bytes))
+    }
+
+    pub fn has_chain(&self, place: Place, chain: &str) -> Result<bool> {
+        Ok(self.fetch(place, NfTablesMessage::GetChain(place.chain(chain)))?.is_some())
+    }
+
+    /// The rules of one chain, or of the whole table.
+    pub fn rules(&self, place: Place, chain: Option<&str>) -> Result<Vec<Listed>> {
+        self.list(place, NfTablesMessage::GetRule(place.rule(chain)), Listed::read)
+    }
+
+    pub fn element(&self, slot: &Slot) -> Result<Option<Element>> {
+        let request = NfTablesMessage::GetSetElement(sets::elements(slot.set, vec![sets::key_only(slot)]));
+        let reply = self.fetch(slot.set.table().into(), request)?;
+        Ok(reply.and_then(|reply| sets::read(slot.set, &reply).pop()))
+    }
+
+    pub fn elements(&self, set: Set) -> Result<Vec<Element>> {
+        let request = NfTablesMessage::GetSetElement(sets::elements(set, Vec::new()));
+        let mut elements =
+            self.list(set.table().into(), request, |payload| Some(sets::read(set, payload)))?.concat();
+        // A hash table that is resized during the dump repeats some.
+        elements.sort_by(|a, b| a.slot.cmp(&b.slot));
+        elements.dedup();
+        Ok(elements)
+    }
+
+    /// The elements of every set of a table.
+    pub fn all_elements(&self, table: Table) -> Result<Vec<Element>> {
+        Ok(Set::of(table).into_iter().map(|set| self.elements(set)).collect::<Result<Vec<_>>>()?.concat())
+    }
+}

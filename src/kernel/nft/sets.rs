@@ -1,0 +1,131 @@
+//! The binary layout of sets and their elements. Each part of a key fills whole 4-byte registers.
+
+use super::{HEADER, encode};
+use crate::kernel::netlink::{Attributes, array, c_string, ip, octets};
+use crate::model::{Family, Protocol, Socket};
+use crate::rules::elements::{Element, Item, Set, Slot};
+use crate::rules::layout::TABLE_NAME;
+use netlink_packet_netfilter::nftables::{
+    DataAttribute, ListAttribute, SetAttribute, SetElementAttribute, SetElementList, SetElementMessage,
+    SetFlags, SetMessage,
+};
+use std::net::SocketAddr;
+
+/// One of nft's data types: its number, by which nft prints the set, and its length.
+type Part = (u32, u32);
+const MAC: Part = (9, 8);
+const PROTOCOL: Part = (12, 4);
+const PORT: Part = (13, 4);
+const INTERFACE: Part = (41, 16);
+
+fn address(family: Family) -> Part {
+    family.pick((7, 4), (8, 16))
+}
+
+fn concatenation(parts: &[Part]) -> Part {
+    parts.iter().fold((0, 0), |(kinds, total), (kind, length)| (kinds << 6 | kind, total + length))
+}
+
+pub fn declaration(set: Set, id: u32) -> SetMessage {
+    let (key, data) = match set {
+        Set::ExactPorts(family) => (vec![address(family), PROTOCOL, PORT], Some([address(family), PORT])),
+        Set::WildcardPorts(family) => (vec![PROTOCOL, PORT], Some([address(family), PORT])),
+        Set::Masquerade(family) | Set::Snat(family) | Set::MasqAll(family) => (vec![address(family)], None),
+        Set::Localnet | Set::Pinned => (vec![INTERFACE], None),
+        Set::Macs => (vec![INTERFACE, MAC], None),
+    };
+    let (kind, length) = concatenation(&key);
+    let mut attributes = vec![
+        SetAttribute::Table(TABLE_NAME.into()),
+        SetAttribute::Name(set.name().into()),
+        SetAttribute::Id(id),
+        SetAttribute::KeyType(kind),
+        SetAttribute::KeyLen(length),
+    ];
+    if let Some((kind, length)) = data.map(|parts| concatenation(&parts)) {
+        attributes.extend([
+            SetAttribute::Flags(SetFlags::Map),
+            SetAttribute::DataType(kind),
+            SetAttribute::DataLen(length),
+        ]);
+    }
+    if key == [INTERFACE] {
+        // Tells nft that the key is in the host's byte order; it would print names backwards.
+        attributes.push(SetAttribute::UserData([&[0, 4][..], &1u32.to_ne_bytes()].concat()));
+    }
+    SetMessage { attributes }
+}
+
+pub fn interface(name: &str) -> Vec<u8> {
+    name.bytes().chain(std::iter::repeat(0)).take(16).collect()
+}
+
+fn port(port: u16) -> Vec<u8> {
+    [port.to_be_bytes(), [0; 2]].concat()
+}
+
+type Entry = ListAttribute<SetElementAttribute>;
+
+fn key(slot: &Slot) -> SetElementAttribute {
+    let bytes = match &slot.item {
+        Item::Port(socket) => {
+            let host = if socket.host_ip.is_unspecified() { Vec::new() } else { octets(socket.host_ip) };
+            [host, vec![socket.protocol as u8, 0, 0, 0], port(socket.host_port)].concat()
+        }
+        Item::Address(address) => octets(*address),
+        Item::Interface(name) => interface(name),
+        Item::InterfaceAndMac(name, mac) => [&interface(name)[..], mac, &[0; 2]].concat(),
+    };
+    SetElementAttribute::Key(DataAttribute::Value(bytes))
+}
+
+pub fn key_only(slot: &Slot) -> Entry {
+    ListAttribute::Element(vec![key(slot)])
+}
+
+pub fn whole(element: &Element) -> Entry {
+    let data = element.target.map(|target| [octets(target.ip()), port(target.port())].concat());
+    let mut attributes =
+        vec![key(&element.slot), SetElementAttribute::UserData(encode::comment(&element.comment))];
+    attributes.extend(data.map(|bytes| SetElementAttribute::Data(DataAttribute::Value(bytes))));
+    ListAttribute::Element(attributes)
+}
+
+pub fn elements(set: Set, entries: Vec<Entry>) -> SetElementMessage {
+    let mut attributes =
+        vec![SetElementList::Table(TABLE_NAME.into()), SetElementList::Set(set.name().into())];
+    if !entries.is_empty() {
+        attributes.push(SetElementList::Elements(entries));
+    }
+    SetElementMessage { attributes }
+}
+
+/// The elements in one reply.
+pub fn read(set: Set, payload: &[u8]) -> Vec<Element> {
+    let entries = Attributes::after(HEADER, payload).nested(3).all().map(|(_, entry)| Attributes(entry));
+    let element = |entry: Attributes| {
+        let target = entry.nested(2).bytes(1).and_then(|data| {
+            let (host, port) = data.split_last_chunk::<4>()?;
+            Some(SocketAddr::new(ip(host)?, u16::from_be_bytes(array(port, 0)?)))
+        });
+        let slot = Slot { set, item: read_item(set, entry.nested(1).bytes(1)?)? };
+        Some(Element { slot, target, comment: entry.bytes(6).map(encode::read_comment).unwrap_or_default() })
+    };
+    entries.filter_map(element).collect()
+}
+
+fn read_item(set: Set, key: &[u8]) -> Option<Item> {
+    Some(match set {
+        Set::ExactPorts(family) | Set::WildcardPorts(family) => {
+            let (host, [protocol, _, _, _, high, low, _, _]) = key.split_last_chunk::<8>()?;
+            Item::Port(Socket {
+                protocol: Protocol::from_number(*protocol)?,
+                host_ip: ip(host).unwrap_or(family.unspecified()),
+                host_port: u16::from_be_bytes([*high, *low]),
+            })
+        }
+        Set::Masquerade(_) | Set::Snat(_) | Set::MasqAll(_) => Item::Address(ip(key)?),
+        Set::Localnet | Set::Pinned => Item::Interface(c_string(key)),
+        Set::Macs => Item::InterfaceAndMac(c_string(key), array(key, 16)?),
+    })
+}

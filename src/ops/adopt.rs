@@ -1,0 +1,350 @@
+//! Importing what is attached without a record, so that its addresses and ports are respected.
+//!
+//! An imported record is passive: the reference plugins' rules go on serving it, and their DEL
+//! may still be the one that comes. allocnet takes a section over at its first CHECK or ADD.
+
+use super::call::Call;
+use super::observe::{Observer, named_path};
+use super::{Failures, Node, Result, census, lease, leftovers, ports, recover, veth};
+use crate::kernel::Sandbox;
+use crate::model::{
+    Assigned, Event, EventKind, Key, Labels, Lease, Link, LinkSpec, Mapping, PoolSpec, PortSpec, Ports,
+    Record, Sections,
+};
+use crate::plan::addressing;
+use crate::rules::elements::Element;
+use crate::store::claims::{Claim, Pool};
+use crate::store::{Lock, Scope, Stored, libcni};
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// Runs [`import`] at a network's first call in each boot, and again when its pool shows that
+/// somebody else has been allocating from it, or has wiped it.
+pub fn import_once(node: &Node, network: &str, spec: Option<&PoolSpec>) -> Result<()> {
+    let stamp = format!("{} {}", node.boot, node.host.net_cookie);
+    let is_done = || -> Result<bool> {
+        let Some(spec) = spec else { return Ok(node.store.import_stamp(network)?.as_ref() == Some(&stamp)) };
+        let pool = Pool::new(&spec.data_dir, network);
+        let Some(last) = pool.cursor(0)? else { return Ok(false) };
+        Ok(node.store.import_stamp(network)?.as_ref() == Some(&stamp)
+            && (node.store.address_owner(&spec.scope, last)?.is_some() || pool.claim(last)?.is_none()))
+    };
+    if is_done()? {
+        return Ok(());
+    }
+    let lock = node.store.lock(Scope::Import)?;
+    if is_done()? {
+        return Ok(());
+    }
+    import(node, &lock, spec.map(|spec| spec.data_dir.clone()))?;
+    if let Some(spec) = spec {
+        index_strangers(node, network, spec)?;
+    }
+    Ok(node.store.set_import_stamp(network, &stamp)?)
+}
+
+/// Marks the addresses that are claimed or in use without a record, and tells each claim's
+/// owner which one is its own.
+fn index_strangers(node: &Node, network: &str, spec: &PoolSpec) -> Result<()> {
+    let mut strangers: BTreeMap<_, Option<Key>> = BTreeMap::new();
+    let in_use = match crate::model::check_interface(&spec.scope) {
+        Ok(()) => node
+            .net
+            .device(&spec.scope)?
+            .map(|bridge| census::behind(node, &node.net.devices(Some(bridge.index))?))
+            .transpose()?
+            .unwrap_or_default(),
+        Err(_) => Observer::new(node).census().in_sandboxes.keys().copied().collect(),
+    };
+    strangers.extend(
+        in_use
+            .into_iter()
+            .filter(|address| spec.sets.iter().any(|set| set.contains(*address)))
+            .map(|address| (address, None)),
+    );
+    let pool = Pool::new(&spec.data_dir, network);
+    let _pool = pool.lock()?;
+    let _addresses = node.store.lock(Scope::Addresses)?;
+    strangers.extend(pool.claims()?.iter().map(|claim| (claim.address, claim.key(network))));
+    for address in node.store.indexed_addresses(&spec.scope)? {
+        strangers.entry(address).or_default();
+    }
+    for (address, claimant) in strangers {
+        let indexed = node.store.address_owner(&spec.scope, address)?;
+        let owner = indexed.clone().flatten().or(claimant);
+        if indexed.flatten().is_none() {
+            node.store.set_address_owner(&spec.scope, address, owner.as_ref())?;
+        }
+        // After a power cut, a claim or an index entry may be all that is left of a lease.
+        if let Some(owner) = owner.filter(|owner| owner.network() == network)
+            && matches!(node.store.load(&owner)?, Stored::Missing | Stored::Torn)
+            && pool.claim(address)?.is_some_and(|claim| claim.may_belong_to(&owner))
+        {
+            node.store.add_hint(&owner, address)?;
+        }
+    }
+    Ok(())
+}
+
+/// What is known of an attachment without a record.
+#[derive(Default)]
+struct Traces {
+    netns: Option<PathBuf>,
+    addresses: Vec<Assigned>,
+    claims: Vec<Claim>,
+    mappings: Option<Vec<Mapping>>,
+    labels: Labels,
+}
+
+/// Gives a record to every attachment on the host that exists and has none. `data_dirs` adds to
+/// the usual folders of claims.
+pub fn import(node: &Node, _import: &Lock, data_dirs: impl IntoIterator<Item = PathBuf>) -> Result<()> {
+    let known: HashSet<Key> = node
+        .store
+        .records()?
+        .into_iter()
+        .filter(|record| record.boot == node.boot)
+        .map(|record| record.key)
+        .collect();
+    let mut lost = Vec::new();
+    for veth in node.net.devices(None)? {
+        let key = veth.alias.as_deref().and_then(Key::from_alias);
+        lost.extend(key.filter(|key| !known.contains(key) && key.veth() == veth.name).map(|key| (key, veth)));
+    }
+    let mut traces: BTreeMap<Key, Traces> = BTreeMap::new();
+    let known_files: HashSet<String> = known.iter().map(libcni::file_name).collect();
+    for entry in libcni::entries(node.boot_time, |name| !known_files.contains(name))? {
+        let libcni::Entry { key, netns, addresses, mappings, labels } = entry;
+        traces.insert(key, Traces { netns, addresses, claims: Vec::new(), mappings: Some(mappings), labels });
+    }
+    let pools = node.pools(data_dirs)?;
+    for pool in &pools {
+        for claim in pool.claims()?.into_iter().filter(|claim| claim.modified >= node.boot_time) {
+            if let Some(key) = claim.key(&pool.network).filter(|key| !known.contains(key)) {
+                traces.entry(key).or_default().claims.push(claim);
+            }
+        }
+    }
+    if lost.is_empty() && traces.is_empty() {
+        return Ok(());
+    }
+
+    let (observer, elements, mut failures) =
+        (Observer::new(node), recover::all_elements(node)?, Failures::default());
+    // Whoever holds an attachment's lock is writing or removing its record.
+    let unrecorded = |key: &Key| -> Result<Option<Lock>> {
+        let lock = node.store.lock_within(Scope::Attachment(key), Duration::ZERO)?;
+        Ok(match node.store.load(key)? {
+            Stored::Missing | Stored::Torn => lock,
+            Stored::Record(record) if record.boot != node.boot => lock,
+            _ => None,
+        })
+    };
+    for (key, veth) in &lost {
+        traces.remove(key);
+        if let Some(lock) =
+            unrecorded(key)?.filter(|_| node.store.load(key).is_ok_and(|stored| stored.record().is_none()))
+            && node.net.device_at(veth.index)?.is_some()
+        {
+            failures.note(recover::rebuild(node, &lock, &observer, &elements, key, veth));
+        }
+    }
+    let uncached: Vec<&Key> =
+        traces.iter().filter(|(_, traces)| traces.mappings.is_none()).map(|(key, _)| key).collect();
+    let mut in_rules = failures.note(leftovers::mappings(node, &uncached)).unwrap_or_default();
+    for (key, mut traces) in traces {
+        traces.mappings = traces.mappings.or(in_rules.remove(&key));
+        let mut adopt = || -> Result<()> {
+            if let Some(_lock) = unrecorded(&key)?
+                && let Some(sandbox) = find_sandbox(&observer, &key, &traces)?
+                && let Some(record) = describe(node, &pools, &key, &sandbox, &traces.addresses)?
+            {
+                let record = Record { labels: std::mem::take(&mut traces.labels), ..record };
+                save(node, record, traces.mappings.take().unwrap_or_default(), &elements)?;
+            }
+            Ok(())
+        };
+        failures.note(adopt());
+    }
+    // One attachment that cannot be imported must not stop every ADD. Its claim still protects it.
+    failures.0.into_iter().for_each(|failure| node.log(Event::new(EventKind::Warned, failure)));
+    Ok(())
+}
+
+/// The sandbox whose interface has the traced addresses.
+fn find_sandbox(observer: &Observer, key: &Key, traces: &Traces) -> Result<Option<Sandbox>> {
+    let expected: Vec<_> = traces
+        .addresses
+        .iter()
+        .map(Assigned::ip)
+        .chain(traces.claims.iter().map(|claim| claim.address))
+        .collect();
+    let matches = |sandbox: &Sandbox| -> Result<bool> {
+        let Some(inner) = sandbox.net.device(key.ifname())? else { return Ok(false) };
+        Ok(expected.is_empty()
+            || sandbox.net.addresses(Some(&inner))?.iter().any(|address| expected.contains(&address.ip())))
+    };
+    for path in traces.netns.iter().cloned().chain([named_path(key.id())]) {
+        if let Some(sandbox) = Sandbox::open(&path)?
+            && matches(&sandbox)?
+        {
+            return Ok(Some(sandbox));
+        }
+    }
+    // Only a claim vouches for an address: a cache entry may be stale, and its address another's.
+    match traces
+        .claims
+        .first()
+        .and_then(|claim| observer.census().in_sandboxes.get(&claim.address))
+        .map(Vec::as_slice)
+    {
+        Some([only]) => Ok(observer.open(only)?.filter(|sandbox| matches(sandbox).unwrap_or(false))),
+        _ => Ok(None),
+    }
+}
+
+/// The lease that claims for `key` on some of `addresses` amount to.
+pub fn claimed_lease(
+    pools: &[Pool],
+    key: &Key,
+    scope: &str,
+    addresses: &[Assigned],
+) -> Result<Option<Lease>> {
+    for pool in pools.iter().filter(|pool| pool.network == key.network()) {
+        let mut lease = Lease {
+            addresses: Vec::new(),
+            data_dir: pool.data_dir.clone(),
+            scope: scope.into(),
+            stamps: BTreeMap::new(),
+            passive: false,
+        };
+        for assigned in addresses {
+            if let Some(claim) = pool.claim(assigned.ip())?.filter(|claim| claim.belongs_to(key)) {
+                lease.addresses.push(*assigned);
+                lease.stamps.insert(claim.address, claim.modified);
+            }
+        }
+        if !lease.addresses.is_empty() {
+            return Ok(Some(lease));
+        }
+    }
+    Ok(None)
+}
+
+/// A passive record of the sandbox's interface. `reported` are its addresses by a CNI result.
+fn describe(
+    node: &Node,
+    pools: &[Pool],
+    key: &Key,
+    sandbox: &Sandbox,
+    reported: &[Assigned],
+) -> Result<Option<Record>> {
+    let Some(inner) = sandbox.net.device(key.ifname())? else { return Ok(None) };
+    let outer = veth::peer_of(node, sandbox, &inner)?;
+    let is_foreign =
+        outer.as_ref().is_none_or(|outer| outer.alias.as_deref().and_then(Key::from_alias).is_none());
+    if !is_foreign || sandbox.id.cookie == node.host.net_cookie {
+        return Ok(None);
+    }
+    let assigned = |address: ipnetwork::IpNetwork| {
+        reported
+            .iter()
+            .copied()
+            .find(|known| known.address == address)
+            .unwrap_or(Assigned { address, gateway: None })
+    };
+    let present = sandbox.net.addresses(Some(&inner))?;
+    let addresses: Vec<Assigned> = present
+        .iter()
+        .filter(|address| !address.is_link_local)
+        .map(|address| assigned(address.network))
+        .collect();
+    let bridge = outer
+        .as_ref()
+        .and_then(|outer| outer.bridge)
+        .map(|index| node.net.device_at(index))
+        .transpose()?
+        .flatten();
+    let scope = bridge
+        .as_ref()
+        .map_or_else(|| PoolSpec::scope_of_network(key.network()), |bridge| bridge.name.clone());
+
+    let mut record = node.new_record(key, Some(sandbox.id.clone()));
+    record.from_reference = true;
+    record.lease =
+        claimed_lease(pools, key, &scope, &addresses)?.map(|lease| Lease { passive: true, ..lease });
+    let targets = addressing::targets(&addresses.iter().map(|assigned| assigned.address).collect::<Vec<_>>());
+    record.ports = Some(Ports { targets, passive: true, ..Ports::default() });
+    record.link = outer.zip(bridge).map(|(outer, bridge)| Link {
+        spec: LinkSpec { bridge: bridge.name, ..LinkSpec::default() },
+        veth: outer.name,
+        veth_index: Some(outer.index),
+        mac: inner.mac,
+        addresses,
+        passive: true,
+        ..Link::default()
+    });
+    Ok(Some(record))
+}
+
+/// Saves a described record with its mappings, unless there is nothing to respect.
+fn save(
+    node: &Node,
+    mut record: Record,
+    mappings: Vec<Mapping>,
+    elements: &[Element],
+) -> Result<Option<Record>> {
+    let mut wanted = record
+        .ports
+        .take()
+        .map(|section| Ports { spec: PortSpec { mappings, ..PortSpec::default() }, ..section });
+    let own: Vec<&Element> = elements.iter().filter(|element| element.owner() == record.key.veth()).collect();
+    let targets = wanted
+        .iter()
+        .flat_map(|section| &section.targets)
+        .map(|address| Assigned { address: *address, gateway: None });
+    // Elements in its name show that allocnet's portmap served it, and lost the record.
+    record.ports = recover::ports_of(&own, &targets.collect::<Vec<_>>(), None);
+    wanted.take_if(|section| section.spec.mappings.is_empty() || record.ports.is_some());
+    if wanted.is_some() {
+        ports::publish(node, &record.clone(), &mut record, wanted, ports::Manner::Yield)?;
+        lease::restore(node, &record)?;
+    } else if record.sections() == Sections::NONE {
+        return Ok(None);
+    } else {
+        recover::save(node, &record)?;
+    }
+    node.log(Event::for_record(EventKind::Adopted, &record, "imported from another plugin"));
+    Ok(Some(record))
+}
+
+/// Adopts the interface in the call's sandbox, if a claim or the previous result proves it this
+/// attachment's. The record is returned even if it cannot be saved.
+pub fn from_call(
+    node: &Node,
+    _attachment: &Lock,
+    call: &Call,
+    data_dir: Option<PathBuf>,
+    sandbox: &Sandbox,
+) -> Result<Option<Record>> {
+    if sandbox.net.device(call.key.ifname())?.is_none() {
+        return Ok(None);
+    }
+    let reported =
+        call.previous.as_ref().map(|previous| previous.addresses_of(call.key.ifname())).unwrap_or_default();
+    let Some(record) = describe(node, &node.pools(data_dir)?, &call.key, sandbox, &reported)? else {
+        return Ok(None);
+    };
+    let mut named = call.previous.iter().flat_map(|previous| &previous.interfaces);
+    if record.lease.is_none()
+        && !record.link.as_ref().is_some_and(|link| named.any(|interface| interface.name == link.veth))
+    {
+        return Ok(None);
+    }
+    let mappings = leftovers::mappings(node, &[&call.key])?.into_values().flatten().collect();
+    save(node, record.clone(), mappings, &[]).or_else(|error| {
+        node.warn(&record, error.to_string());
+        Ok(Some(record.without(Sections::PORTS)))
+    })
+}

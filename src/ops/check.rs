@@ -1,0 +1,224 @@
+//! CHECK. Nomad answers a failure by destroying the namespace, so only a sandbox that is really
+//! wrong fails. What is wrong on the host is repaired, and a healthy stranger is adopted.
+
+use super::attach::link_section;
+use super::call::Call;
+use super::ports::Manner;
+use super::{
+    Error, Failures, Node, Result, adopt, delegate, forwarding, lease, ports, recover, repair, veth,
+};
+use crate::cni::Outcome;
+use crate::kernel::{Device, Sandbox};
+use crate::model::{Assigned, Event, EventKind, Ipam, Link, Record, Sections, subnet_of};
+use crate::store::{Lock, Scope};
+
+pub fn check(node: &Node, call: &Call) -> Result<()> {
+    let sandbox = call.sandbox(node)?;
+    let ends = match (&call.spec.link, &sandbox) {
+        (Some(_), None) => return Err(wrong(call, "is no network namespace")),
+        (Some(_), Some(sandbox)) => Some(find_ends(node, call, sandbox)?),
+        (None, _) => None,
+    };
+    let mut failures = Failures::default();
+    failures.note(adopt::import_once(node, call.key.network(), call.spec.pool()));
+    let lock = failures.note(node.store.lock(Scope::Attachment(&call.key)));
+    let record =
+        lock.as_ref().and_then(|lock| failures.note(find_record(node, lock, call, sandbox.as_ref())));
+
+    let expected = expectation(call, record.as_ref().and_then(Option::as_ref));
+    if let (Some(sandbox), Some((inner, _))) = (&sandbox, &ends) {
+        verify(call, sandbox, inner, &expected)?;
+    }
+    if let Some(record) = record {
+        match mend(node, call, record, sandbox.as_ref(), ends, &expected) {
+            Err(error @ Error::SandboxWrong(_)) => return Err(error),
+            other => drop(failures.note(other)),
+        }
+    }
+    if let Some(Ipam::Delegate(plugin)) = &call.spec.ipam {
+        failures.note(delegate::call(plugin, "CHECK", Some((&call.key, &call.netns))));
+    }
+    for failure in failures.0 {
+        node.log(Event::for_key(
+            EventKind::Warned,
+            &call.key,
+            format!("CHECK could not repair the host's side: {failure}"),
+        ));
+    }
+    Ok(())
+}
+
+fn wrong(call: &Call, problem: &str) -> Error {
+    Error::SandboxWrong(format!(
+        "the sandbox {:?} of {} {problem}; attach it again",
+        call.netns,
+        call.key.id()
+    ))
+}
+
+/// The sandbox's end of the veth, and the host's.
+fn find_ends(node: &Node, call: &Call, sandbox: &Sandbox) -> Result<(Device, Device)> {
+    let name = call.key.ifname();
+    let inner = sandbox.net.device(name)?.ok_or_else(|| wrong(call, &format!("has no interface {name}")))?;
+    let outer = veth::peer_of(node, sandbox, &inner)?;
+    let owner = outer.as_ref().and_then(|outer| crate::model::Key::from_alias(outer.alias.as_ref()?));
+    match outer.filter(|_| owner.is_none_or(|owner| owner == call.key)) {
+        Some(outer) => Ok((inner, outer)),
+        None => Err(wrong(call, &format!("has an interface {name} that is not this attachment's veth"))),
+    }
+}
+
+/// The record of this very sandbox, if there is one or one can be adopted.
+fn find_record(node: &Node, lock: &Lock, call: &Call, sandbox: Option<&Sandbox>) -> Result<Option<Record>> {
+    let found = recover::load(node, lock, &call.key)?;
+    let elsewhere = |record: &Record| {
+        record.sandbox.as_ref().zip(sandbox).is_some_and(|(known, given)| known.cookie != given.id.cookie)
+    };
+    match (found, sandbox) {
+        (Some(record), _) if node.is_current(&record) && !elsewhere(&record) => Ok(Some(record)),
+        // Its record may still stand for a live sandbox, and is not this call's to replace.
+        (Some(record), _)
+            if record.boot == node.boot && !super::observe::Observer::new(node).is_dead(&record) =>
+        {
+            Err(Error::InTheWay(format!("{} is attached in another sandbox", call.key)))
+        }
+        (_, Some(sandbox)) => {
+            adopt::from_call(node, lock, call, call.spec.pool().map(|pool| pool.data_dir.clone()), sandbox)
+        }
+        (_, None) => Ok(None),
+    }
+}
+
+/// What the sandbox should have: by the previous result, which later plugins may have changed,
+/// or else by the record.
+fn expectation(call: &Call, record: Option<&Record>) -> Outcome {
+    let (addresses, routes, dns) = match (&call.previous, record.and_then(|record| record.link.as_ref())) {
+        (Some(previous), _) => {
+            (previous.addresses_of(call.key.ifname()), previous.routes.clone(), previous.dns.clone())
+        }
+        (None, Some(link)) => (link.addresses.clone(), link.routes.clone(), link.dns.clone()),
+        (None, None) => Default::default(),
+    };
+    Outcome {
+        interfaces: Vec::new(),
+        ips: addresses.into_iter().map(|assigned| (assigned, None)).collect(),
+        routes,
+        dns,
+    }
+}
+
+fn verify(call: &Call, sandbox: &Sandbox, inner: &Device, expected: &Outcome) -> Result<()> {
+    if !inner.is_up && call.spec.link.as_ref().is_some_and(|spec| !spec.leave_down) {
+        return Err(wrong(call, &format!("has {} down", inner.name)));
+    }
+    let present = sandbox.net.addresses(Some(inner))?;
+    if let Some((missing, _)) = expected
+        .ips
+        .iter()
+        .find(|(assigned, _)| !present.iter().any(|address| address.network == assigned.address))
+    {
+        return Err(wrong(call, &format!("lacks the address {}", missing.address)));
+    }
+    // A later plugin or the task may have moved a route to another table or gateway.
+    let routes = if expected.routes.is_empty() { Vec::new() } else { sandbox.net.routes(|_| true)? };
+    match expected.routes.iter().find(|route| !routes.iter().any(|found| found.dst == subnet_of(route.dst))) {
+        Some(missing) => Err(wrong(call, &format!("lacks the route to {}", missing.dst))),
+        None => Ok(()),
+    }
+}
+
+/// Takes over or refreshes the call's sections, and repairs the host's side.
+fn mend(
+    node: &Node,
+    call: &Call,
+    found: Option<Record>,
+    sandbox: Option<&Sandbox>,
+    ends: Option<(Device, Device)>,
+    expected: &Outcome,
+) -> Result<()> {
+    let spec = &call.spec;
+    let mut record = found.unwrap_or_else(|| Record {
+        from_reference: true,
+        ..node.new_record(&call.key, sandbox.map(|sandbox| sandbox.id.clone()))
+    });
+    let before = record.clone();
+    call.label(&mut record);
+    let addresses: Vec<Assigned> = expected.ips.iter().map(|(assigned, _)| *assigned).collect();
+    if let Some(pool) = spec.pool() {
+        if record.lease.is_none() {
+            let held = sandbox.map(|sandbox| sandbox.net.addresses(None)).transpose()?.unwrap_or_default();
+            let in_use: Vec<Assigned> = addresses
+                .iter()
+                .filter(|assigned| held.iter().any(|found| found.ip() == assigned.ip()))
+                .copied()
+                .collect();
+            record.lease = lease::of_addresses(pool, &in_use).or(lease::of_claims(
+                &call.key,
+                &pool.data_dir,
+                &pool.scope,
+            )?);
+        }
+        match &mut record.lease {
+            Some(lease) => lease::take_over(lease, pool),
+            None if ends.is_none() => return Err(wrong(call, "has no address of this network")),
+            None => {}
+        }
+    }
+    if let (Some(link), Some((inner, outer))) = (&spec.link, &ends) {
+        let fresh = link_section(node, call, &record, link, expected);
+        let veth_index = (outer.name != call.key.veth()).then_some(outer.index);
+        record.link = Some(match record.active_link().filter(|_| !record.recovered) {
+            // These two can change without a restart of the alloc.
+            Some(known) => Link {
+                spec: crate::model::LinkSpec {
+                    hairpin: link.hairpin,
+                    port_isolation: link.port_isolation,
+                    ..known.spec.clone()
+                },
+                ..known.clone()
+            },
+            None => {
+                let mut adopted = Link { veth: outer.name.clone(), veth_index, mac: inner.mac, ..fresh };
+                // The config may name another bridge by now. The sandbox stays on the one it has.
+                if let Some(bridge) =
+                    outer.bridge.map(|index| node.net.device_at(index)).transpose()?.flatten()
+                {
+                    adopted.spec.bridge = bridge.name;
+                }
+                adopted
+            }
+        });
+        record.recovered = false;
+    }
+    if spec.forwarding.is_some() && record.forwarding.is_none() {
+        record.forwarding = call.forwarding(&record);
+    }
+    let wanted = match &spec.ports {
+        Some(ports) if record.active_ports().is_none() => {
+            ports::section(node, &record, ports, &call.addresses(&record))?.or(record.ports.clone())
+        }
+        _ => record.ports.clone(),
+    };
+    if wanted.is_none() && record.sections() == Sections::NONE {
+        return Ok(());
+    }
+
+    let mut failures = Failures::default();
+    if let Some(flows) = failures.note(ports::publish(node, &before, &mut record, wanted, Manner::Yield)) {
+        node.forget(flows);
+        failures.note(repair::switches(&record, true));
+    }
+    if (record.active_link().is_some(), record.active_ports().is_some())
+        != (before.active_link().is_some(), before.active_ports().is_some())
+    {
+        node.log(Event::for_record(EventKind::Adopted, &record, "taken over at CHECK"));
+    }
+    failures.note(forwarding::ensure(node, Some(&record)));
+    if spec.sections().lease {
+        failures.note(repair::claims(node, &record));
+    }
+    if spec.link.is_some() || record.is_isolated() {
+        failures.note(repair::host_side(node, &record));
+    }
+    failures.finish()
+}

@@ -1,0 +1,105 @@
+//! One pass of `allocnet gc` or of the daemon: free the dead, repair the living, report the rest.
+
+use super::observe::Observer;
+use super::repair::{self, Interfaces};
+use super::survey::{self, Entry};
+use super::{Failures, Node, Result, adopt, forwarding, free, leftovers, tidy};
+use crate::model::{EventKind, Record};
+use crate::plan::verdict::{NomadSays, State};
+use crate::store::{self, Scope};
+use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
+
+pub const LAST_GC_NOTE: &str = "last-gc";
+
+/// When the last pass ended, and what it did.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LastGc {
+    /// Milliseconds since 1970.
+    pub time: u64,
+    pub boot: String,
+    pub freed: usize,
+    pub errors: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Change nothing, and report what would be done.
+    pub dry_run: bool,
+    /// Folders of claims beyond the usual ones.
+    pub data_dirs: Vec<PathBuf>,
+}
+
+#[derive(Debug, Default)]
+pub struct Report {
+    pub freed: Vec<Entry>,
+    /// Every other lease.
+    pub kept: Vec<Entry>,
+    pub repaired: Vec<String>,
+    pub warnings: Vec<String>,
+    pub errors: Vec<String>,
+}
+
+/// `ask` gives Nomad's word on one alloc. It is called after the leases were read, with no lock
+/// held, and only for allocs whose sandbox exists and has no process.
+pub fn collect(node: &Node, options: &Options, ask: impl FnMut(&Record) -> NomadSays) -> Result<Report> {
+    let (mut report, mut failures) = (Report::default(), Failures::default());
+    let Options { dry_run, data_dirs } = options;
+    if !dry_run {
+        failures.note(
+            node.store
+                .lock(Scope::Import)
+                .map_err(Into::into)
+                .and_then(|lock| adopt::import(node, &lock, data_dirs.iter().cloned())),
+        );
+    }
+    let survey = survey::survey(node, data_dirs, ask)?;
+    failures.0.extend(survey.errors);
+    let observer = Observer::new(node);
+    for entry in survey.entries {
+        let freed = entry.verdict.is_dead()
+            && (*dry_run || failures.note(free::if_still_dead(node, &observer, &entry)) == Some(true));
+        if freed { &mut report.freed } else { &mut report.kept }.push(entry);
+    }
+
+    if let Some(host) = failures.note(Interfaces::read(node)) {
+        let living =
+            report.kept.iter().filter(|entry| entry.verdict.state != State::Dead).filter_map(Entry::record);
+        for record in living.filter(|record| node.is_current(record)) {
+            let faults = failures.note(repair::faults(node, &host, record)).unwrap_or_default();
+            if *dry_run {
+                report.repaired.extend(faults.iter().map(|fault| format!("{}: {fault}", record.key.id())));
+            } else if !faults.is_empty() {
+                failures.note(repair::attachment(node, record));
+            }
+        }
+    }
+    if *dry_run {
+        report.repaired.extend(failures.note(repair::rule_faults(node)).into_iter().flatten());
+        report.repaired.extend(failures.note(leftovers::sweep(node, true)).into_iter().flatten());
+    } else {
+        failures.note(repair::rules(node));
+        failures.note(leftovers::sweep(node, false));
+        failures.note(forwarding::prune(node));
+        failures.note(node.pools(data_dirs.iter().cloned()).and_then(|pools| tidy::tidy(node, &pools)));
+        let last = LastGc {
+            time: store::now(),
+            boot: node.boot.clone(),
+            freed: report.freed.len(),
+            errors: failures.0.len(),
+        };
+        // Only `status` reads the note, so a full disk need not fail the pass for it.
+        drop(node.store.lock(Scope::Collection).and_then(|_lock| node.store.save_note(LAST_GC_NOTE, &last)));
+    }
+
+    for event in node.take_events() {
+        let line = if event.id.is_empty() { event.reason } else { format!("{}: {}", event.id, event.reason) };
+        match event.kind {
+            EventKind::Repaired | EventKind::Recovered => report.repaired.push(line),
+            EventKind::Warned => report.warnings.push(line),
+            _ => {}
+        }
+    }
+    report.errors = failures.0;
+    Ok(report)
+}

@@ -1,0 +1,80 @@
+//! DEL, with or without a record.
+
+use super::call::Call;
+use super::teardown::{Cause, teardown};
+use super::{Error, Failures, Node, Result, adopt, delegate, lease, recover, ruleset};
+use crate::model::{Ipam, PoolSpec, Record, Sections};
+use crate::store::{Lock, Scope};
+use std::path::PathBuf;
+
+/// Removes `sections` of the attachment. `data_dir` is where the config keeps its claims; the
+/// call's spec is empty if the config cannot be read.
+pub fn detach(node: &Node, call: &Call, sections: Sections, data_dir: Option<PathBuf>) -> Result<()> {
+    let sandbox = match call.sandbox(node) {
+        Err(Error::OwnNamespace) => return Err(Error::OwnNamespace),
+        other => other.unwrap_or_default(),
+    };
+    let lock = node.store.lock(Scope::Attachment(&call.key))?;
+    let mut found = recover::load(node, &lock, &call.key)?;
+    if let Some(sandbox) = sandbox.filter(|_| found.as_ref().is_none_or(|record| record.boot != node.boot)) {
+        found = adopt::from_call(node, &lock, call, data_dir.clone(), &sandbox)?.or(found);
+    }
+    let mut failures = Failures::default();
+    if let Some(record) = &found {
+        failures.note(teardown(node, &lock, record, sections, Cause::Deleted, "DEL"));
+    }
+    // A record that is passive or rebuilt may not know all that its ID holds.
+    if found.as_ref().is_none_or(|record| {
+        record.boot != node.boot || (sections.lease && (record.recovered || record.from_reference))
+    }) {
+        failures.note(unrecorded(node, &lock, call, sections, data_dir));
+    }
+    if let Some(Ipam::Delegate(plugin)) = &call.spec.ipam
+        && found.and_then(|record| record.link?.delegate).is_none()
+    {
+        failures.note(delegate::call(plugin, "DEL", Some((&call.key, &call.netns))));
+    }
+    failures.finish()
+}
+
+/// Removes what the attachment's name alone leads to: claims, rules and a hint.
+fn unrecorded(
+    node: &Node,
+    lock: &Lock,
+    call: &Call,
+    sections: Sections,
+    data_dir: Option<PathBuf>,
+) -> Result<()> {
+    let key = &call.key;
+    if node.store.load(key)?.record().is_some_and(|rest| rest.owned().is_some()) {
+        return Ok(());
+    }
+    let mut failures = Failures::default();
+    let mut leases = Vec::new();
+    if sections.lease || sections.forwarding {
+        let scope = node
+            .store
+            .network(key.network())?
+            .map(|network| network.scope)
+            .unwrap_or_else(|| PoolSpec::scope_of_network(key.network()));
+        for pool in node.pools(data_dir)?.iter().filter(|pool| pool.network == key.network()) {
+            leases.extend(failures.note(lease::of_claims(key, &pool.data_dir, &scope)).flatten());
+        }
+    }
+    let rest = node.store.load(key)?.record().unwrap_or_else(|| node.new_record(key, None));
+    let leases = if leases.is_empty() { vec![None] } else { leases.into_iter().map(Some).collect() };
+    for lease in leases {
+        let record = Record { lease, from_reference: true, ..rest.clone() };
+        failures.note(teardown(node, lock, &record, sections, Cause::Deleted, "DEL"));
+    }
+    failures.note(ruleset::purge(node, &rest, sections));
+    if sections.lease {
+        let hinted = node.store.hint(key)?;
+        for scope in node.store.scopes()?.iter().filter(|_| !hinted.is_empty()) {
+            failures.note(lease::unindex(node, key, scope, hinted.iter().copied()));
+        }
+        failures.note(node.store.remove_hint(key));
+        failures.note(node.store.remove_drafts(key));
+    }
+    failures.finish()
+}

@@ -1,0 +1,109 @@
+//! Freeing what a survey found dead. Each lease is read and judged again under its lock first.
+
+use super::observe::Observer;
+use super::survey::{self, Entry, Subject};
+use super::teardown::{Cause, teardown};
+use super::{Node, Result, leftovers};
+use crate::model::{Event, EventKind, Key, Record, Sections};
+use crate::plan::verdict::{Facts, NomadSays, judge};
+use crate::store::claims::{Claim, Pool};
+use crate::store::{Scope, Stored};
+use std::time::Duration;
+
+/// Long enough for another call that is freeing the same lease, and short because the caller may
+/// hold the lock of its own attachment.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// Whether it was freed. `observer` must be newer than the one that found `entry` dead.
+pub fn if_still_dead(node: &Node, observer: &Observer, entry: &Entry) -> Result<bool> {
+    match &entry.subject {
+        _ if !entry.verdict.is_dead() => Ok(false),
+        Subject::Record(record) => free_record(node, observer, record, &entry.facts),
+        Subject::Unreadable(key) => free_torn(node, observer, key),
+        Subject::Claim(pool, claim) => {
+            let elsewhere = survey::attached_elsewhere(node, observer, &pool.network);
+            let verdict = judge(&observer.claim(&pool.network, claim, elsewhere));
+            let returning = claim.modified < node.boot_time;
+            Ok(verdict.is_dead() && remove_claim(node, pool, claim, &verdict.reason, returning)?)
+        }
+    }
+}
+
+fn free_record(node: &Node, observer: &Observer, record: &Record, facts: &Facts) -> Result<bool> {
+    let Some(lock) = node.store.lock_within(Scope::Attachment(&record.key), PATIENCE)? else {
+        return Ok(false);
+    };
+    if node.store.load(&record.key)?.record().as_ref() != Some(record) {
+        return Ok(false);
+    }
+    let facts = match facts {
+        // This sandbox still exists, so a process may have entered it at any moment.
+        Facts::Sandbox(earlier) if earlier.nomad != NomadSays::NotAsked => {
+            Observer::new(node).record(record, |_| earlier.nomad.clone())
+        }
+        _ => observer.record(record, survey::without_nomad),
+    };
+    let verdict = judge(&facts);
+    let cause = match facts {
+        _ if !verdict.is_dead() => return Ok(false),
+        Facts::Sandbox(sandbox) if sandbox.reachable => Cause::Abandoned,
+        Facts::EarlierBoot => Cause::Returning,
+        _ => Cause::Gone,
+    };
+    teardown(node, &lock, record, Sections::ALL, cause, &verdict.reason).map(|()| true)
+}
+
+fn free_torn(node: &Node, observer: &Observer, key: &Key) -> Result<bool> {
+    let Some(_lock) = node.store.lock_within(Scope::Attachment(key), PATIENCE)? else { return Ok(false) };
+    let verdict = judge(&observer.torn(key));
+    if node.store.load(key)? != Stored::Torn || !verdict.is_dead() {
+        return Ok(false);
+    }
+    node.store.remove(key)?;
+    node.log(Event::for_key(EventKind::Freed, key, verdict.reason));
+    Ok(true)
+}
+
+/// Removes a claim without a record, unless it has changed since it was read.
+pub fn remove_claim(node: &Node, pool: &Pool, claim: &Claim, reason: &str, returning: bool) -> Result<bool> {
+    let key = claim.key(&pool.network);
+    let attachment =
+        key.as_ref().map(|key| node.store.lock_within(Scope::Attachment(key), Duration::ZERO)).transpose()?;
+    if attachment.as_ref().is_some_and(Option::is_none) {
+        return Ok(false);
+    }
+    let lock = pool.lock()?;
+    if pool.claim(claim.address)?.as_ref() != Some(claim) {
+        return Ok(false);
+    }
+    pool.remove(&lock, claim.address)?;
+    drop(lock);
+    let mut event = Event { network: pool.network.clone(), ..Event::new(EventKind::Freed, reason) };
+    if let Some(key) = &key {
+        event = Event::for_key(EventKind::Freed, key, reason);
+        if returning {
+            // A hint is a courtesy, and the claim is gone either way.
+            drop(node.store.add_hint(key, claim.address));
+        }
+    }
+    node.log(Event { addresses: vec![claim.address], ..event });
+    Ok(true)
+}
+
+/// Frees the dead among some attachments and pools, for an ADD that needs what they hold.
+/// What fails to be freed stays taken, so a failure is only logged.
+pub fn reclaim(node: &Node, keys: &[Key], pools: &[Pool]) -> Result<()> {
+    let survey = survey::survey_of(node, keys, pools, survey::without_nomad)?;
+    let observer = Observer::new(node);
+    let warn = |error: super::Error| node.log(Event::new(EventKind::Warned, error.to_string()));
+    let mut from_reference = false;
+    for entry in &survey.entries {
+        let freed = if_still_dead(node, &observer, entry).map_err(warn) == Ok(true);
+        from_reference |= freed && entry.record().is_none_or(|record| record.from_reference);
+    }
+    if from_reference {
+        // Its DNAT rule would lead to whoever gets the address next.
+        leftovers::sweep(node, false).map(drop).unwrap_or_else(warn);
+    }
+    Ok(())
+}

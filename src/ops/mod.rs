@@ -1,0 +1,83 @@
+//! The operations that every role and command is a thin entry to. Nothing here prints.
+//!
+//! A record is written before the kernel is touched and removed last. Whatever frees something
+//! goes through [`teardown`], and whatever frees unasked goes through [`free`] first.
+
+pub mod adopt;
+pub mod attach;
+mod bridge;
+pub mod call;
+pub mod census;
+pub mod check;
+pub mod collect;
+mod delegate;
+pub mod detach;
+pub mod forwarding;
+pub mod free;
+mod lease;
+pub mod leftovers;
+pub mod loopback;
+mod node;
+pub mod observe;
+mod ports;
+mod recover;
+pub mod repair;
+pub mod ruleset;
+pub mod survey;
+pub mod teardown;
+mod tidy;
+pub mod verbs;
+mod veth;
+
+pub use node::Node;
+
+use crate::{cni, kernel, store};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Input(#[from] cni::Error),
+    #[error(transparent)]
+    Store(#[from] store::Error),
+    #[error(transparent)]
+    Kernel(#[from] kernel::Error),
+    #[error("CNI_NETNS is the plugin's own network namespace; set CNI_NETNS_OVERRIDE=1 if that is meant")]
+    OwnNamespace,
+    #[error("{0}")]
+    NoAddress(String),
+    #[error("{0}")]
+    PortRefused(String),
+    #[error("{0}")]
+    TaskRunning(String),
+    /// Somebody else's interface, address or record.
+    #[error("{0}")]
+    InTheWay(String),
+    #[error("the bridge {0} is full: Linux allows 1023 ports; stop a workload or use a second bridge")]
+    BridgeFull(String),
+    #[error("{0}")]
+    SandboxWrong(String),
+    #[error("{0}")]
+    Unavailable(String),
+    /// A foreign IPAM plugin's own error.
+    #[error("{message}")]
+    Delegate { code: u32, message: String },
+    /// The steps that failed, of an operation that tried them all.
+    #[error("{}", .0.join("; "))]
+    Steps(Vec<String>),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Gathers the errors of steps that must not stop each other.
+#[derive(Debug, Default)]
+pub struct Failures(pub Vec<String>);
+
+impl Failures {
+    pub fn note<T>(&mut self, result: std::result::Result<T, impl Into<Error>>) -> Option<T> {
+        result.map_err(|error| self.0.push(error.into().to_string())).ok()
+    }
+
+    pub fn finish(self) -> Result<()> {
+        if self.0.is_empty() { Ok(()) } else { Err(Error::Steps(self.0)) }
+    }
+}

@@ -1,0 +1,130 @@
+//! The host as one operation sees it.
+
+use super::Result;
+use crate::kernel::conntrack::Flows;
+use crate::kernel::nft::Netfilter;
+use crate::kernel::{Net, host};
+use crate::model::{Event, EventKind, FORMAT, HostId, Key, Labels, Record, SandboxId, Socket};
+use crate::store::claims::{Pool, USUAL_DATA_DIRS};
+use crate::store::{self, Store};
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+#[derive(Debug)]
+pub struct Node {
+    pub store: Store,
+    pub net: Net,
+    pub boot: String,
+    /// Milliseconds since 1970.
+    pub boot_time: u64,
+    pub host: HostId,
+    netfilter: OnceCell<Netfilter>,
+    events: RefCell<Vec<Event>>,
+}
+
+impl Node {
+    /// Changes nothing, on disk or in the kernel.
+    pub fn open() -> Result<Self> {
+        let net = Net::open()?;
+        Ok(Self {
+            store: Store::from_environment(),
+            boot: host::boot_id()?,
+            boot_time: store::millis(host::boot_time()?),
+            host: host::identity(&net)?,
+            net,
+            netfilter: OnceCell::new(),
+            events: RefCell::default(),
+        })
+    }
+
+    pub fn netfilter(&self) -> Result<&Netfilter> {
+        if let Some(netfilter) = self.netfilter.get() {
+            return Ok(netfilter);
+        }
+        let netfilter = Netfilter::open()?;
+        Ok(self.netfilter.get_or_init(|| netfilter))
+    }
+
+    /// Whether the record's kernel state belongs in this boot and this network namespace.
+    pub fn is_current(&self, record: &Record) -> bool {
+        record.boot == self.boot && record.host.net_cookie == self.host.net_cookie
+    }
+
+    pub fn current_records(&self) -> Result<Vec<Record>> {
+        Ok(self.store.records()?.into_iter().filter(|record| self.is_current(record)).collect())
+    }
+
+    /// A record of this boot with no sections yet.
+    pub fn new_record(&self, key: &Key, sandbox: Option<SandboxId>) -> Record {
+        Record {
+            format: FORMAT,
+            key: key.clone(),
+            boot: self.boot.clone(),
+            created: store::now(),
+            host: self.host,
+            sandbox,
+            labels: Labels::default(),
+            from_reference: false,
+            recovered: false,
+            lease: None,
+            link: None,
+            ports: None,
+            forwarding: None,
+        }
+    }
+
+    /// Every network's folder of claims in the usual places, the known ones, and `more`.
+    pub fn pools(&self, more: impl IntoIterator<Item = PathBuf>) -> Result<Vec<Pool>> {
+        let known =
+            self.store.networks()?.into_iter().map(|network| Pool::new(&network.data_dir, &network.name));
+        let mut pools: BTreeSet<Pool> = known.map(Pool::resolved).collect();
+        for folder in USUAL_DATA_DIRS.map(PathBuf::from).into_iter().chain(more) {
+            pools.extend(Pool::all_in(&folder)?.into_iter().map(Pool::resolved));
+        }
+        Ok(pools.into_iter().collect())
+    }
+
+    /// Forgets tracked flows. A wildcard socket stands for each of the host's addresses, so that
+    /// flows to the same port of other hosts are spared. Failing to is no reason to fail a call:
+    /// the entries run out by themselves.
+    pub fn forget(&self, mut flows: Flows) {
+        let mut forget = || -> Result<()> {
+            let wildcards: Vec<Socket> =
+                flows.to.extract_if(.., |socket| socket.host_ip.is_unspecified()).collect();
+            if !wildcards.is_empty() {
+                for local in self.net.addresses(None)? {
+                    let same_family =
+                        wildcards.iter().filter(|socket| socket.host_ip.is_ipv4() == local.ip().is_ipv4());
+                    flows.to.extend(same_family.map(|socket| Socket { host_ip: local.ip(), ..*socket }));
+                }
+            }
+            if flows.of.is_empty() && flows.to.is_empty() && flows.unmasqueraded.is_empty() {
+                return Ok(());
+            }
+            Ok(self.netfilter()?.forget(&flows)?)
+        };
+        if let Err(error) = forget() {
+            self.log(Event::new(EventKind::Warned, error.to_string()));
+        }
+    }
+
+    pub fn log(&self, event: Event) {
+        let event = Event { time: store::now(), boot: self.boot.clone(), ..event };
+        self.store.log(&event);
+        self.events.borrow_mut().push(event);
+    }
+
+    pub fn warn(&self, record: &Record, reason: impl Into<String>) {
+        self.log(Event::for_record(EventKind::Warned, record, reason));
+    }
+
+    pub fn repaired(&self, record: &Record, reason: impl Into<String>) {
+        self.log(Event::for_record(EventKind::Repaired, record, reason));
+    }
+
+    /// What was logged since the last call of this.
+    pub fn take_events(&self) -> Vec<Event> {
+        self.events.take()
+    }
+}

@@ -1,0 +1,325 @@
+//! Claiming host ports. One hold of the host lock covers the decision, the record and the rules.
+
+use super::observe::Observer;
+use super::{Error, Node, Result, free, recover, ruleset};
+use crate::kernel::conntrack::Flows;
+use crate::kernel::sysctl::Sysctl;
+use crate::kernel::{listeners, processes};
+use crate::model::{
+    Binding, Family, Key, Localnet, OnPortInUse, PortSpec, Ports, PublishOn, Record, Socket, listed,
+};
+use crate::plan::addressing;
+use crate::plan::ports::{self, Activity, Admission, Claimants};
+use crate::plan::verdict::{Facts, judge};
+use crate::store::{self, Scope, Stored};
+use ipnetwork::IpNetwork;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Manner {
+    /// As ADD does: may refuse, and may go ahead of an idle holder.
+    Insist,
+    /// As CHECK, repair and import do: never refuses, and never takes a port from its holder.
+    Yield,
+}
+
+pub fn numbers(record: &Record) -> BTreeSet<u16> {
+    record.bindings().iter().map(|binding| binding.socket.host_port).collect()
+}
+
+/// The other attachments of this boot that claim one of the ports.
+pub fn claimants(node: &Node, key: &Key, numbers: &BTreeSet<u16>) -> Result<Vec<Record>> {
+    let mut records = Vec::new();
+    for other in node.store.port_claimants(numbers)?.keys().filter(|other| *other != key) {
+        records.extend(node.store.load(other)?.record().filter(|record| node.is_current(record)));
+    }
+    Ok(records)
+}
+
+pub fn check_reserved(spec: &PortSpec) -> Result<()> {
+    let Some(mapping) = spec.mappings.iter().find(|mapping| spec.reserved.contains(mapping.host_port)) else {
+        return Ok(());
+    };
+    let address = mapping.host_ip.map_or("any address".into(), |address| address.to_string());
+    Err(Error::PortRefused(format!(
+        "{} port {} on {address} is listed in reservedPorts ({}); map another port or take it off the list",
+        mapping.protocol.name(),
+        mapping.host_port,
+        spec.reserved
+    )))
+}
+
+/// The ports section for `spec`, without its bindings. Nothing if there is nothing to map.
+pub fn section(
+    node: &Node,
+    record: &Record,
+    spec: &PortSpec,
+    addresses: &[IpNetwork],
+) -> Result<Option<Ports>> {
+    let targets = addressing::targets(addresses);
+    if spec.mappings.is_empty() || targets.is_empty() {
+        return Ok(None);
+    }
+    let link = record.active_link().filter(|link| link.spec.is_gateway);
+    let localnet = match (targets.iter().find(|target| target.is_ipv4()).filter(|_| spec.snat), link) {
+        (None, _) => None,
+        (Some(_), Some(link)) => Some(Localnet { interface: link.spec.gateway_interface(), private: false }),
+        (Some(target), None) => {
+            let index = node.net.route_to(target.ip())?.and_then(|route| route.device);
+            let device = index.map(|index| node.net.device_at(index)).transpose()?.flatten();
+            let own_peer = |sandbox: &crate::model::SandboxId, number: i32| {
+                Ok::<_, Error>(
+                    crate::kernel::Sandbox::open(&sandbox.path)?
+                        .map(|sandbox| node.net.id_of(&sandbox))
+                        .transpose()?
+                        == Some(Some(number)),
+                )
+            };
+            let private = match (&record.sandbox, device.as_ref().and_then(|device| device.peer_namespace)) {
+                (Some(sandbox), Some(number)) => own_peer(sandbox, number)?,
+                _ => false,
+            };
+            device.map(|device| Localnet { interface: device.name, private })
+        }
+    };
+    Ok(Some(Ports { spec: spec.clone(), targets, bindings: Vec::new(), localnet, passive: false }))
+}
+
+/// The host sockets that the section stands for, given the host's addresses now.
+pub fn sockets(node: &Node, section: &Ports) -> Result<BTreeMap<Socket, SocketAddr>> {
+    let mut published: Vec<IpAddr> = Vec::new();
+    for place in &section.spec.publish_on {
+        let addresses = match place {
+            PublishOn::Cidr(cidr) => {
+                node.net.addresses(None)?.into_iter().filter(|found| cidr.contains(found.ip())).collect()
+            }
+            PublishOn::Interface(name) => node
+                .net
+                .device(name)?
+                .map(|device| node.net.addresses(Some(&device)))
+                .transpose()?
+                .unwrap_or_default(),
+        };
+        published.extend(
+            addresses
+                .iter()
+                .filter(|found| !found.is_link_local && found.ip() != Ipv6Addr::LOCALHOST)
+                .map(|found| found.ip()),
+        );
+    }
+    let confined = !section.spec.publish_on.is_empty();
+    Ok(ports::resolve(&section.spec.mappings, &section.targets, confined.then_some(&published)))
+}
+
+/// Refuses or flags mappings that could get no traffic, or that would take a host process's.
+fn check_host(
+    node: &Node,
+    record: &Record,
+    spec: &PortSpec,
+    new: &[Socket],
+    all: &BTreeMap<Socket, SocketAddr>,
+) -> Result<()> {
+    let published: BTreeSet<u16> = all.keys().map(|socket| socket.host_port).collect();
+    if let Some(mapping) = spec
+        .mappings
+        .iter()
+        .find(|mapping| mapping.host_ip.is_none() && !published.contains(&mapping.host_port))
+    {
+        return Err(Error::PortRefused(format!(
+            "port {} cannot be published: publishOn ({}) matches no address of this host in the sandbox's family; correct the list",
+            mapping.host_port,
+            listed(&spec.publish_on)
+        )));
+    }
+    for address in new
+        .iter()
+        .map(|socket| socket.host_ip)
+        .filter(|address| !address.is_unspecified())
+        .collect::<BTreeSet<_>>()
+    {
+        if address == Ipv6Addr::LOCALHOST {
+            node.warn(record, "hostIP ::1 gets no traffic, since Linux cannot forward it; use 127.0.0.1");
+        } else if !node.net.route_to(address)?.is_some_and(|route| route.is_local) {
+            node.warn(
+                record,
+                format!("hostIP {address} is no address of this host, and gets no traffic until it is"),
+            );
+        }
+    }
+    if new.is_empty() {
+        return Ok(());
+    }
+    let protocols: BTreeSet<_> = new.iter().map(|socket| socket.protocol).collect();
+    let listening = listeners::listeners(protocols).unwrap_or_else(|error| {
+        node.warn(record, error.to_string());
+        Vec::new()
+    });
+    for listener in listening.iter().filter(|listener| published.contains(&listener.socket.host_port)) {
+        let Some(socket) = new.iter().find(|socket| socket.overlaps(&listener.socket)) else { continue };
+        let owner = processes::socket_owner(listener.inode)
+            .map_or("a process out of sight".into(), |process| process.to_string());
+        let clash = format!("{socket} is in use on the host by {owner}");
+        let remedy = format!("add {} to the Nomad client's reserved_ports", socket.host_port);
+        match spec.on_port_in_use {
+            OnPortInUse::Refuse => {
+                return Err(Error::PortRefused(format!(
+                    "{clash}; map another port, {remedy}, or set onPortInUse to warn"
+                )));
+            }
+            OnPortInUse::Warn => node.warn(record, format!("{clash}, which now loses its traffic; {remedy}")),
+        }
+    }
+    Ok(())
+}
+
+/// Frees dead claimants, and recovers those whose record is lost.
+fn clear_the_way(node: &Node, key: &Key, numbers: &BTreeSet<u16>) -> Result<()> {
+    let mut others = node.store.port_claimants(numbers)?;
+    others.remove(key);
+    for (other, ports) in &others {
+        match node.store.load(other)? {
+            Stored::Record(_) => {}
+            Stored::Newer(_) => {
+                let (ports, id) = (listed(ports), other.id());
+                return Err(Error::PortRefused(format!(
+                    "port {ports} is claimed by {id}, whose record has a newer format; upgrade allocnet"
+                )));
+            }
+            Stored::Missing | Stored::Torn => {
+                if let Some(lock) = node.store.lock_within(Scope::Attachment(other), Duration::ZERO)? {
+                    recover::load(node, &lock, other)?;
+                }
+            }
+        }
+    }
+    if others.is_empty() { Ok(()) } else { free::reclaim(node, &others.into_keys().collect::<Vec<_>>(), &[]) }
+}
+
+/// What rivals are doing, observed once for each.
+struct Activities<'a> {
+    observer: Observer<'a>,
+    seen: HashMap<Key, Activity>,
+}
+
+impl Activities<'_> {
+    fn observe(&mut self, rivals: &[Record]) {
+        for rival in rivals {
+            self.seen.entry(rival.key.clone()).or_insert_with(|| match self.observer.sandbox(rival) {
+                facts if facts.is_idle() => Activity::Idle,
+                facts if judge(&Facts::Sandbox(facts.clone())).is_dead() => Activity::Dead,
+                _ => Activity::Busy,
+            });
+        }
+    }
+
+    fn of(&self, rival: &Record) -> Activity {
+        self.seen.get(&rival.key).copied().unwrap_or(Activity::Busy)
+    }
+}
+
+/// Saves `record` with `wanted` as its ports section, and moves its rules on from `before`.
+/// Returns the flows to forget once the sandbox can answer.
+pub fn publish(
+    node: &Node,
+    before: &Record,
+    record: &mut Record,
+    wanted: Option<Ports>,
+    manner: Manner,
+) -> Result<Flows> {
+    let sockets = wanted.as_ref().map(|section| sockets(node, section)).transpose()?.unwrap_or_default();
+    let port_numbers: BTreeSet<u16> = sockets.keys().map(|socket| socket.host_port).collect();
+    let former: HashMap<Socket, Binding> =
+        before.bindings().iter().map(|binding| (binding.socket, *binding)).collect();
+    let mut activities = Activities { observer: Observer::new(node), seen: HashMap::new() };
+    if let (Some(section), Manner::Insist) = (&wanted, manner) {
+        let new: Vec<Socket> =
+            sockets.keys().filter(|socket| !former.contains_key(socket)).copied().collect();
+        check_host(node, record, &section.spec, &new, &sockets)?;
+        clear_the_way(node, &record.key, &port_numbers)?;
+        // The search for processes is slow, so it is done before the lock wherever it can be.
+        activities.observe(&claimants(node, &record.key, &port_numbers)?);
+    }
+
+    let host = node.store.lock_host()?;
+    let rivals = claimants(node, &record.key, &port_numbers)?;
+    if manner == Manner::Insist {
+        activities.observe(&rivals);
+    }
+    let claimants = Claimants::of(&rivals);
+    let (mut bindings, mut warnings) = (Vec::new(), Vec::new());
+    let since = store::now();
+    for (socket, target) in sockets {
+        let kept =
+            former.get(&socket).filter(|binding| manner == Manner::Yield || claimants.holds(before, binding));
+        let rank = match (kept, manner) {
+            (Some(binding), _) => {
+                bindings.push(Binding { target, ..*binding });
+                continue;
+            }
+            (None, Manner::Yield) => claimants.last_rank(&record.key, &socket),
+            (None, Manner::Insist) => rank(
+                ports::admit(&claimants, &record.key, &socket, |rival| activities.of(rival)),
+                &socket,
+                &mut warnings,
+            )?,
+        };
+        bindings.push(Binding { socket, target, rank, since });
+    }
+    let after = Record { ports: wanted.map(|section| Ports { bindings, ..section }), ..record.clone() };
+
+    let mut flows = Flows::default();
+    let dropped: BTreeSet<u16> = numbers(before).difference(&port_numbers).copied().collect();
+    let staying: BTreeSet<Socket> = after.bindings().iter().map(|binding| binding.socket).collect();
+    if former.keys().any(|socket| !staying.contains(socket)) {
+        // The record is all that knows the old mappings, so they go before it forgets them.
+        let mut trimmed = before.clone();
+        trimmed
+            .ports
+            .iter_mut()
+            .for_each(|section| section.bindings.retain(|binding| staying.contains(&binding.socket)));
+        flows = ruleset::apply(node, &host, before, &trimmed)?;
+    }
+    // The index goes first: it may name too much, and never too little.
+    node.store.index_ports(&after.key, &port_numbers)?;
+    if after != *before || node.store.load(&after.key)? == Stored::Missing {
+        node.store.save(&after)?;
+    }
+    *record = after;
+    flows.extend(ruleset::apply(node, &host, before, record)?);
+    node.store.unindex_ports(&record.key, &dropped)?;
+    drop(host);
+    if !warnings.is_empty() {
+        let more =
+            Some(warnings.len() - 1).filter(|more| *more > 0).map(|more| format!(" (and {more} more)"));
+        node.warn(record, format!("{}{}", warnings.swap_remove(0), more.unwrap_or_default()));
+    }
+    Ok(flows)
+}
+
+fn rank(admission: Admission, socket: &Socket, warnings: &mut Vec<String>) -> Result<i64> {
+    match admission {
+        Admission::Refused { holder } => Err(Error::PortRefused(format!(
+            "{socket} is taken: {} holds {}; stop that workload or map another port",
+            holder.record.describe(),
+            holder.binding.socket
+        ))),
+        Admission::Waits { rank, behind } => {
+            warnings.push(format!("waits for {socket}, which passes over when {} leaves", behind.describe()));
+            Ok(rank)
+        }
+        Admission::First { rank, displaced } => {
+            warnings.extend(
+                displaced
+                    .map(|idle| format!("takes {socket} from {}, which has no process", idle.describe())),
+            );
+            Ok(rank)
+        }
+    }
+}
+
+/// The switch that lets the host reach a mapped port through 127.0.0.1. Its guard must be in place.
+pub fn localnet_switch(record: &Record) -> Option<Sysctl> {
+    Some(Sysctl::of(Family::V4, &record.active_ports()?.localnet.as_ref()?.interface, "route_localnet"))
+}

@@ -1,0 +1,5 @@
+//! Decisions, as pure functions from what was observed. Nothing here does I/O.
+
+pub mod addressing;
+pub mod ports;
+pub mod verdict;

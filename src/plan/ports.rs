@@ -1,0 +1,142 @@
+//! Who holds a host port, and where a newcomer stands among its claimants.
+
+use crate::model::{Binding, Family, Key, Mapping, Record, Socket};
+use ipnetwork::IpNetwork;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::net::{IpAddr, SocketAddr};
+
+/// The gap that going first leaves, so that later waiters fit in behind the new holder.
+const RANK_GAP: i64 = 1 << 32;
+
+/// The host sockets that `mappings` stand for, each with its target. `published` limits those
+/// without a host address of their own to these addresses.
+pub fn resolve(
+    mappings: &[Mapping],
+    targets: &[IpNetwork],
+    published: Option<&[IpAddr]>,
+) -> BTreeMap<Socket, SocketAddr> {
+    let everywhere = Family::BOTH.map(Family::unspecified);
+    let mut sockets = BTreeMap::new();
+    // A mapping with an address of its own comes last, and so wins over one without.
+    let (general, exact): (Vec<&Mapping>, _) = mappings.iter().partition(|m| m.host_ip.is_none());
+    for mapping in general.into_iter().chain(exact) {
+        let hosts = match mapping.host_ip {
+            Some(_) => mapping.host_ip.as_slice(),
+            None => published.unwrap_or(&everywhere),
+        };
+        for &host_ip in hosts {
+            if let Some(target) = targets.iter().find(|target| target.is_ipv4() == host_ip.is_ipv4()) {
+                let socket = Socket { protocol: mapping.protocol, host_ip, host_port: mapping.host_port };
+                sockets.insert(socket, SocketAddr::new(target.ip(), mapping.container_port));
+            }
+        }
+    }
+    sockets
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Claim<'a> {
+    pub record: &'a Record,
+    pub binding: &'a Binding,
+}
+
+impl<'a> Claim<'a> {
+    fn place(&self) -> (i64, Reverse<u64>, &'a Key) {
+        (self.binding.rank, Reverse(self.binding.since), &self.record.key)
+    }
+}
+
+/// The claims of some records, by port.
+#[derive(Debug, Default)]
+pub struct Claimants<'a>(HashMap<u16, Vec<Claim<'a>>>);
+
+impl<'a> Claimants<'a> {
+    pub fn of(records: impl IntoIterator<Item = &'a Record>) -> Self {
+        let mut by_port: HashMap<u16, Vec<Claim<'a>>> = HashMap::new();
+        for record in records {
+            for binding in record.bindings() {
+                by_port.entry(binding.socket.host_port).or_default().push(Claim { record, binding });
+            }
+        }
+        Self(by_port)
+    }
+
+    /// Other attachments' claims that overlap `socket`.
+    pub fn rivals(&self, key: &Key, socket: &Socket) -> impl Iterator<Item = Claim<'a>> {
+        let claims = self.0.get(&socket.host_port).into_iter().flatten().copied();
+        claims.filter(move |claim| claim.record.key != *key && claim.binding.socket.overlaps(socket))
+    }
+
+    /// The first of the claims that `claim` waits behind. With none, it holds the port.
+    pub fn ahead_of(&self, claim: Claim) -> Option<Claim<'a>> {
+        let rivals = self.rivals(&claim.record.key, &claim.binding.socket);
+        rivals.filter(|rival| rival.place() < claim.place()).min_by_key(Claim::place)
+    }
+
+    /// The rank that puts a newcomer behind every rival.
+    pub fn last_rank(&self, key: &Key, socket: &Socket) -> i64 {
+        self.rivals(key, socket).map(|rival| rival.binding.rank.saturating_add(1)).max().unwrap_or(0)
+    }
+
+    pub fn holds(&self, record: &Record, binding: &Binding) -> bool {
+        self.ahead_of(Claim { record, binding }).is_none()
+    }
+}
+
+/// What a rival is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    Dead,
+    /// Its sandbox exists and has no process.
+    Idle,
+    /// It has a process, or we cannot tell.
+    Busy,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Admission<'a> {
+    /// Takes the port, ahead of `displaced` if somebody held it.
+    First {
+        rank: i64,
+        displaced: Option<&'a Record>,
+    },
+    Waits {
+        rank: i64,
+        behind: &'a Record,
+    },
+    Refused {
+        holder: Claim<'a>,
+    },
+}
+
+/// Where `key` stands if it claims `socket` now.
+pub fn admit<'a>(
+    claimants: &Claimants<'a>,
+    key: &Key,
+    socket: &Socket,
+    activity: impl Fn(&Record) -> Activity,
+) -> Admission<'a> {
+    let mut rivals: Vec<Claim<'a>> = claimants.rivals(key, socket).collect();
+    rivals.sort_by_key(Claim::place);
+    let front = rivals.first().map_or(0, |first| first.binding.rank.saturating_sub(RANK_GAP));
+    rivals.retain(|rival| activity(rival.record) != Activity::Dead);
+    // Nomad's scheduler gives a port to one alloc at a time, so between two allocs the later
+    // claim is the valid one. Nobody vouches for any other pair.
+    let vouched = |rival: &&Claim| key.is_nomad_alloc() && rival.record.key.is_nomad_alloc();
+    if let Some(holder) = rivals.iter().find(|rival| !vouched(rival)) {
+        return Admission::Refused { holder: *holder };
+    }
+    let holds = |claim: &&Claim| {
+        let ahead = |other: &Claim| other.place() < claim.place() && other.record.key != claim.record.key;
+        !rivals.iter().any(|other| ahead(other) && other.binding.socket.overlaps(&claim.binding.socket))
+    };
+    let busy = || rivals.iter().filter(|rival| activity(rival.record) == Activity::Busy);
+    match (busy().find(holds), busy().next_back()) {
+        // Behind everybody who runs, and so ahead of an idle claimant that was displaced earlier.
+        (Some(holder), Some(last)) => {
+            Admission::Waits { rank: last.binding.rank.saturating_add(1), behind: holder.record }
+        }
+        _ => Admission::First { rank: front, displaced: rivals.first().map(|rival| rival.record) },
+    }
+}

@@ -1,0 +1,193 @@
+//! The CNI protocol: one call's environment and standard input, to its output and exit status.
+
+use crate::cni::{self, Args, Command, Config, Environment, MAX_CONFIG, Outcome, Role, Settings, Version};
+use crate::kernel::programs;
+use crate::model::{EventKind, Key, Spec, listed, printable};
+use crate::ops::call::Call;
+use crate::ops::{self, Error, Node, loopback};
+use crate::store;
+use serde_json::{Value, json};
+use std::io::{self, Read, Write};
+use std::process::ExitCode;
+
+/// The release of the reference plugins whose behaviour the drop-in names match.
+const REFERENCE_VERSION: &str = "1.9.1";
+/// The folder beside the executable in which `install --drop-in` keeps the plugins it replaced.
+pub const ORIGINALS: &str = "allocnet-originals";
+
+/// What a name prints when run with nothing. Nomad takes the first word that looks like a version.
+pub fn banner(name: &str, drop_in: Option<Role>) -> String {
+    let own = env!("CARGO_PKG_VERSION");
+    let version =
+        if drop_in.is_some() { format!("v{REFERENCE_VERSION}+allocnet.{own}") } else { format!("v{own}") };
+    let supported = listed(drop_in.unwrap_or(Role::Native).versions());
+    format!("CNI {name} plugin {version}\nCNI protocol versions supported: {supported}")
+}
+
+pub fn run(drop_in: Option<Role>) -> ExitCode {
+    let mut version = Version::LATEST;
+    let (output, status) = match serve(drop_in, &mut version) {
+        Ok(output) => (output, ExitCode::SUCCESS),
+        Err(error) => {
+            let reply = json!({ "cniVersion": version.name(), "code": code(&error), "msg": printable(&error.to_string()) });
+            (Some(reply), ExitCode::FAILURE)
+        }
+    };
+    match output.map(|output| writeln!(io::stdout(), "{output}")) {
+        Some(Err(_)) => ExitCode::FAILURE,
+        _ => status,
+    }
+}
+
+/// The specification's codes, and from 100 on allocnet's own.
+fn code(error: &Error) -> u32 {
+    match error {
+        Error::Input(cni::Error::Version(_)) => 1,
+        Error::Input(cni::Error::Unsupported { .. }) => 2,
+        Error::Input(cni::Error::Environment { .. }) => 4,
+        Error::Input(cni::Error::Syntax(_) | cni::Error::WrongType { .. }) => 6,
+        Error::Input(cni::Error::Invalid { .. }) | Error::Store(store::Error::Settings { .. }) => 7,
+        Error::Store(store::Error::Io { .. }) | Error::Kernel(_) | Error::Steps(_) => 5,
+        Error::OwnNamespace => 8,
+        Error::Store(store::Error::Busy { .. }) => 11,
+        Error::Unavailable(_) => 50,
+        Error::NoAddress(_) => 100,
+        Error::PortRefused(_) => 101,
+        Error::TaskRunning(_) => 102,
+        Error::InTheWay(_) => 103,
+        Error::BridgeFull(_) => 104,
+        Error::SandboxWrong(_) => 105,
+        Error::Delegate { code, .. } => *code,
+    }
+}
+
+fn warn(text: &str) {
+    drop(writeln!(io::stderr(), "allocnet: warning: {}", printable(text)));
+}
+
+/// `version` becomes the config's as soon as that is known, for an error to be reported in.
+fn serve(drop_in: Option<Role>, version: &mut Version) -> ops::Result<Option<Value>> {
+    let environment = Environment::read(|name| std::env::var_os(name))?;
+    let command = environment.command;
+    if command == Command::Version {
+        let supported: Vec<&str> =
+            drop_in.unwrap_or(Role::Native).versions().into_iter().map(Version::name).collect();
+        return Ok(Some(json!({ "cniVersion": Version::LATEST.name(), "supportedVersions": supported })));
+    }
+    let mut input = Vec::new();
+    let read = io::stdin().take(MAX_CONFIG as u64 + 1).read_to_end(&mut input);
+    read.map_err(|error| Error::Steps(vec![format!("cannot read the config from standard input: {error}")]))?;
+    let config = Config::parse(&input, drop_in, command)?;
+    *version = config.version;
+
+    let settings = match store::load_settings() {
+        Ok(settings) => settings,
+        Err(error) if matches!(command, Command::Add | Command::Status) && config.role.reads_settings() => {
+            return Err(error.into());
+        }
+        Err(error) => {
+            warn(&error.to_string());
+            Settings::default()
+        }
+    };
+    let spec = match config.spec(&environment.path, &environment.args, &settings) {
+        Ok(spec) => spec,
+        Err(cni::Error::Unsupported { .. })
+            if config.role == Role::Portmap && original_portmap().is_some() =>
+        {
+            return hand_over(&input);
+        }
+        Err(_) if command == Command::Del => Spec::default(),
+        Err(error) => return Err(error.into()),
+    };
+    let node = Node::open()?;
+    let outcome = dispatch(&node, &environment, &config, spec);
+    for event in node.take_events().iter().filter(|event| event.kind == EventKind::Warned) {
+        warn(&event.reason);
+    }
+    Ok(outcome?.map(|outcome| outcome.render(config.version)))
+}
+
+fn dispatch(
+    node: &Node,
+    environment: &Environment,
+    config: &Config,
+    spec: Spec,
+) -> ops::Result<Option<Outcome>> {
+    let (role, command) = (config.role, environment.command);
+    match command {
+        Command::Gc | Command::Status if role == Role::Loopback => return Ok(None),
+        Command::Gc => {
+            return ops::verbs::gc(
+                node,
+                &config.name,
+                &spec,
+                role.sections(),
+                config.valid_attachments()?.as_ref(),
+            )
+            .map(|()| None);
+        }
+        Command::Status => return ops::verbs::status(node, &config.name, &spec).map(|()| None),
+        _ => {}
+    }
+    let key = Key::new(&config.name, &environment.id, &environment.ifname);
+    let call = Call {
+        key: key.map_err(|problem| cni::Error::Environment { variable: "CNI_CONTAINERID", problem })?,
+        netns: environment.netns.clone().into(),
+        allow_own_netns: environment.allow_own_netns,
+        labels: Args::parse(&environment.args).labels(),
+        previous: if command == Command::Del {
+            config.previous().unwrap_or_default()
+        } else {
+            config.previous()?
+        },
+        spec,
+    };
+    match (role, command) {
+        (Role::Loopback, _) => serve_loopback(node, &call, command),
+        (_, Command::Del) => {
+            ops::detach::detach(node, &call, role.sections(), config.data_dir()).map(|()| None)
+        }
+        (_, Command::Check) => ops::check::check(node, &call).map(|()| None),
+        (Role::Portmap | Role::Firewall, _) if call.previous.is_none() => {
+            let problem = "is required: this plugin must follow one that makes the interface".into();
+            Err(cni::Error::Invalid { key: "prevResult".into(), problem }.into())
+        }
+        _ => {
+            let added = ops::attach::attach(node, &call)?;
+            Ok(Some(match (role, call.previous) {
+                (Role::Portmap | Role::Firewall, Some(previous)) => previous,
+                (Role::Native, Some(previous)) => added.after(previous),
+                _ => added,
+            }))
+        }
+    }
+}
+
+fn serve_loopback(node: &Node, call: &Call, command: Command) -> ops::Result<Option<Outcome>> {
+    match (command, call.sandbox(node)?) {
+        (Command::Del, sandbox) => {
+            sandbox.map_or(Ok(()), |sandbox| loopback::set(&sandbox, false)).map(|()| None)
+        }
+        (_, None) => Err(call.no_sandbox()),
+        (Command::Check, Some(sandbox)) => loopback::check(&sandbox).map(|()| None),
+        (_, Some(sandbox)) => {
+            loopback::set(&sandbox, true)?;
+            call.previous.clone().map_or_else(|| loopback::describe(&sandbox), Ok).map(Some)
+        }
+    }
+}
+
+fn original_portmap() -> Option<std::path::PathBuf> {
+    Some(std::env::current_exe().ok()?.with_file_name(ORIGINALS).join("portmap"))
+        .filter(|path| path.is_file())
+}
+
+/// Lets the reference portmap serve a config in iptables' own syntax.
+fn hand_over(input: &[u8]) -> ops::Result<Option<Value>> {
+    let output =
+        programs::run(&mut std::process::Command::new(original_portmap().unwrap_or_default()), input)?;
+    drop(io::stderr().write_all(&output.stderr));
+    let reply = cni::parse_json(&output.stdout).ok();
+    if output.status.success() { Ok(reply) } else { Err(Error::of_plugin("the original portmap", &output)) }
+}

@@ -1,0 +1,6 @@
+//! Records as firewall rules, and the rules that the reference plugins leave. Nothing here does I/O.
+
+pub mod elements;
+pub mod forwarding;
+pub mod layout;
+pub mod reference;

@@ -1,0 +1,135 @@
+//! Attachment records, and the hints that outlive them. Writers hold the attachment's lock.
+
+use super::{Result, Store, files};
+use crate::model::{Assigned, FORMAT, Key, Record};
+use serde::{Deserialize, Serialize};
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Stored {
+    Missing,
+    /// Empty or cut short, as a power cut leaves a file.
+    Torn,
+    Newer(u64),
+    Record(Box<Record>),
+}
+
+impl Stored {
+    pub fn record(self) -> Option<Record> {
+        match self {
+            Self::Record(record) => Some(*record),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct Header {
+    format: u64,
+}
+
+/// The part of a record that a hint needs, so that a rename turns one into the other.
+#[derive(Serialize, Deserialize)]
+struct Hint {
+    lease: HintedLease,
+}
+
+#[derive(Serialize, Deserialize)]
+struct HintedLease {
+    addresses: Vec<Assigned>,
+}
+
+const RECORDS: &str = "attachments";
+const HINTS: &str = "hints";
+
+impl Store {
+    fn path_in(&self, folder: &str, key: &Key) -> PathBuf {
+        self.root.join(folder).join(format!("{key}.json"))
+    }
+
+    fn keys_in(&self, folder: &str, suffix: &str) -> Result<Vec<Key>> {
+        let names = files::names(&self.root.join(folder))?;
+        Ok(names.iter().filter_map(|name| Key::parse(name.strip_suffix(suffix)?)).collect())
+    }
+
+    pub fn keys(&self) -> Result<Vec<Key>> {
+        self.keys_in(RECORDS, ".json")
+    }
+
+    pub fn load(&self, key: &Key) -> Result<Stored> {
+        let Some(bytes) = files::read(&self.path_in(RECORDS, key))? else { return Ok(Stored::Missing) };
+        Ok(match serde_json::from_slice::<Record>(&bytes) {
+            Ok(record) if record.format == FORMAT && record.key == *key => Stored::Record(record.into()),
+            _ => match serde_json::from_slice(&bytes) {
+                Ok(Header { format }) if format > FORMAT => Stored::Newer(format),
+                _ => Stored::Torn,
+            },
+        })
+    }
+
+    /// Every readable record.
+    pub fn records(&self) -> Result<Vec<Record>> {
+        self.keys()?.iter().filter_map(|key| self.load(key).map(Stored::record).transpose()).collect()
+    }
+
+    pub fn save(&self, record: &Record) -> Result<()> {
+        files::write_json(&self.path_in(RECORDS, &record.key), record)
+    }
+
+    pub fn remove(&self, key: &Key) -> Result<()> {
+        files::remove(&self.path_in(RECORDS, key))
+    }
+
+    /// The attachments for which a killed call left a half-written file.
+    pub fn drafts(&self) -> Result<Vec<Key>> {
+        Ok([self.keys_in(RECORDS, ".tmp")?, self.keys_in(HINTS, ".tmp")?].concat())
+    }
+
+    pub fn remove_drafts(&self, key: &Key) -> Result<()> {
+        [RECORDS, HINTS]
+            .iter()
+            .try_for_each(|folder| files::remove(&self.path_in(folder, key).with_extension("tmp")))
+    }
+
+    /// Removes the record and keeps its addresses as a hint.
+    pub fn retire(&self, key: &Key) -> Result<()> {
+        let (from, to) = (self.path_in(RECORDS, key), self.path_in(HINTS, key));
+        match files::in_folder(&to, || std::fs::rename(&from, &to)) {
+            Ok(()) => Ok(()),
+            // A hint is a courtesy. The record must go, on a full disk too.
+            Err(_) => files::remove(&from),
+        }
+    }
+
+    pub fn hint(&self, key: &Key) -> Result<Vec<IpAddr>> {
+        let hint: Option<Hint> = files::read_json(&self.path_in(HINTS, key))?;
+        Ok(hint.iter().flat_map(|hint| &hint.lease.addresses).map(Assigned::ip).collect())
+    }
+
+    pub fn add_hint(&self, key: &Key, address: IpAddr) -> Result<()> {
+        let mut addresses = self.hint(key)?;
+        if addresses.contains(&address) {
+            return Ok(());
+        }
+        addresses.push(address);
+        let addresses =
+            addresses.into_iter().map(|ip| Assigned { address: ip.into(), gateway: None }).collect();
+        files::write_json(&self.path_in(HINTS, key), &Hint { lease: HintedLease { addresses } })
+    }
+
+    pub fn remove_hint(&self, key: &Key) -> Result<()> {
+        files::remove(&self.path_in(HINTS, key))
+    }
+
+    /// Each hint with the time at which it became one, in milliseconds since 1970.
+    pub fn hints(&self) -> Result<Vec<(Key, u64)>> {
+        use std::os::unix::fs::MetadataExt;
+        let since = |key: Key| {
+            // A rename keeps the modification time and sets this one.
+            let seconds = std::fs::metadata(self.path_in(HINTS, &key)).ok()?.ctime();
+            Some((key, u64::try_from(seconds).ok()?.saturating_mul(1000)))
+        };
+        Ok(self.keys_in(HINTS, ".json")?.into_iter().filter_map(since).collect())
+    }
+}
