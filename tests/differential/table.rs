@@ -160,12 +160,10 @@ pub fn spellings() -> Vec<Case> {
         ),
         Case::ipam(json!({"subnet": "FD00:0009:0::/64", "dataDir": "", "resolvConf": ""})),
         Case::ipam(json!({"subnet": V4})).args("IgnoreUnknown=true;K8S_POD_NAME=web"),
-        Case::ipam(json!({"subnet": V4}))
-            .args("K8S_POD_NAME=web")
-            .differs("unknown-args", &["add"]),
+        Case::ipam(json!({"subnet": V4})).args("K8S_POD_NAME=web"),
         Case::ipam(json!({"subnet": V4}))
             .args("IgnoreUnknown=1;CONFIG={\"a\":\"b=c\"}")
-            .differs("unknown-args", &["add"]),
+            .differs("args-with-equals", &["add"]),
     ]
 }
 

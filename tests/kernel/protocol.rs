@@ -144,7 +144,9 @@ fn key_case_nulls_unknown_keys_and_a_byte_order_mark_change_nothing(role: Role) 
         ]]}}
         "#
     );
-    let web = node.sandbox().with_args("K8S_POD_NAME=web;Unknown=1");
+    let web = node
+        .sandbox()
+        .with_args("K8S_POD_NAME=web;IgnoreUnknown=True");
 
     let mut add = node.plugin_command(&network, kind, "ADD", &web);
     let added = node.spawn(&mut add).feed(config.as_bytes()).finish();
