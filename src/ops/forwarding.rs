@@ -125,9 +125,16 @@ pub fn ensure(node: &Node, only: Option<&Record>) -> Result<()> {
     for gap in gaps(node, &node.current_records()?)? {
         match &gap {
             Gap::Iptables(table, wanted) => {
-                let add = || table.restore(&rules::additions(wanted, &Present::parse(&table.save()?)));
+                let saved = table.save()?;
+                if rules::is_refused(&saved) {
+                    let why = "iptables refuses its filter table, which holds native nftables rules";
+                    let remedy = "if FORWARD drops, accept the subnets there yourself";
+                    node.log(Event::new(EventKind::Warned, format!("{gap}, and {why}; {remedy}")));
+                    continue;
+                }
+                let add = |saved: &str| table.restore(&rules::additions(wanted, &Present::parse(saved)));
                 // Nomad creates the admin chain too, and may do so between the two programs.
-                add().or_else(|_| add())?;
+                add(&saved).or_else(|_| add(&table.save()?))?;
             }
             Gap::Firewalld { generation, zones } => {
                 let mut sources = sources(node, *generation)?;

@@ -40,6 +40,11 @@ impl Present {
     }
 }
 
+/// Whether `iptables-save` gave up on the table, as it does once nft has loaded a saved copy of it.
+pub fn is_refused(saved: &str) -> bool {
+    saved.lines().any(|line| line.starts_with("# Table") && line.contains("incompatible"))
+}
+
 /// Comment and specification of each accept. Nothing else towards the subnet is accepted.
 fn accepts(subnet: IpNetwork) -> [(String, String); 3] {
     [
