@@ -1,7 +1,7 @@
 //! `allocnet gc`.
 
-use crate::model::{listed, printable};
-use crate::ops::Node;
+use super::leases::{describe, identity};
+use super::{finish, open_node, output};
 use crate::ops::collect::{Options, Report, collect};
 use crate::ops::survey::{Entry, without_nomad};
 use crate::plan::verdict::State;
@@ -25,13 +25,14 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     let options = Options { dry_run: arguments.dry_run, data_dirs: arguments.data_dir.clone() };
-    let report = collect(&Node::open()?, &options, without_nomad)?;
+    let report = collect(&open_node()?, &options, without_nomad)?;
     if arguments.json {
-        writeln!(out, "{:#}", to_json(&report, options.dry_run))?;
+        output::json(out, &to_json(&report, options.dry_run))?;
     } else {
         print(&report, options.dry_run, out)?;
     }
-    Ok(if report.errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    report.warnings.iter().for_each(|warning| output::complain(&format!("warning: {warning}")));
+    Ok(finish(&report.errors))
 }
 
 fn unknown(report: &Report) -> impl Iterator<Item = &Entry> {
@@ -39,15 +40,11 @@ fn unknown(report: &Report) -> impl Iterator<Item = &Entry> {
 }
 
 fn to_json(report: &Report, dry_run: bool) -> Value {
-    let lease = |entry: &Entry| {
-        let (network, id, ifname) = entry.names();
-        json!({ "network": network, "id": id, "ifname": ifname, "addresses": entry.addresses(), "reason": entry.verdict.reason })
-    };
     json!({
         "dry_run": dry_run,
-        "freed": report.freed.iter().map(lease).collect::<Value>(),
+        "freed": report.freed.iter().map(identity).collect::<Value>(),
         "repaired": report.repaired,
-        "unknown": unknown(report).map(lease).collect::<Value>(),
+        "unknown": unknown(report).map(identity).collect::<Value>(),
         "warnings": report.warnings,
         "errors": report.errors,
     })
@@ -55,21 +52,11 @@ fn to_json(report: &Report, dry_run: bool) -> Value {
 
 fn print(report: &Report, dry_run: bool, out: &mut impl Write) -> io::Result<()> {
     let (free, repair) = if dry_run { ("would free", "would repair") } else { ("freed", "repaired") };
-    let lease = |verb: &str, entry: &Entry| {
-        let (network, id, _) = entry.names();
-        let id = if id.is_empty() { "a torn claim" } else { id };
-        format!("{verb} {id} [{}] in {network}: {}", listed(entry.addresses()), entry.verdict.reason)
-    };
-    let lines = report
-        .freed
-        .iter()
-        .map(|entry| lease(free, entry))
-        .chain(unknown(report).map(|entry| lease("left", entry)));
-    for line in lines.chain(report.repaired.iter().map(|what| format!("{repair} {what}"))) {
-        writeln!(out, "{}", printable(&line))?;
-    }
-    for (level, lines) in [("warning", &report.warnings), ("error", &report.errors)] {
-        lines.iter().try_for_each(|line| writeln!(io::stderr(), "allocnet: {level}: {}", printable(line)))?;
+    let lease = |verb: &str, entry: &Entry| format!("{verb} {}: {}", describe(entry), entry.verdict.reason);
+    let freed = report.freed.iter().map(|entry| lease(free, entry));
+    let left = unknown(report).map(|entry| lease("left", entry));
+    for line in freed.chain(left).chain(report.repaired.iter().map(|what| format!("{repair} {what}"))) {
+        output::line(out, &line)?;
     }
     let doubtful = unknown(report).count();
     writeln!(out, "{free} {}, kept {} ({doubtful} unknown)", report.freed.len(), report.kept.len())

@@ -1,9 +1,14 @@
 //! The operator's commands.
 
 mod gc;
+mod history;
 mod leases;
+mod output;
+mod ports;
+mod release;
+mod status;
 
-use crate::model::printable;
+use crate::ops::Node;
 use clap::{Parser, Subcommand};
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -18,30 +23,47 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    /// Free dead leases and repair the rules of live ones
-    Gc(gc::Arguments),
+    /// Show each network's use, the last gc and the daemon's state
+    Status(status::Arguments),
     /// List the leases, each with its verdict
     Leases(leases::Arguments),
+    /// Show who held an address or port, and why it was freed or refused
+    History(history::Arguments),
+    /// Free dead leases and repair the rules of live ones
+    Gc(gc::Arguments),
+    /// Free one lease by hand
+    Release(release::Arguments),
 }
 
 pub fn run() -> ExitCode {
-    let out = &mut io::BufWriter::new(io::stdout());
+    let out = &mut io::BufWriter::new(output::Stdout);
     let status = match Cli::parse().command {
-        Command::Gc(arguments) => gc::run(&arguments, out),
+        Command::Status(arguments) => status::run(&arguments, out),
         Command::Leases(arguments) => leases::run(&arguments, out),
+        Command::History(arguments) => history::run(&arguments, out),
+        Command::Gc(arguments) => gc::run(&arguments, out),
+        Command::Release(arguments) => release::run(&arguments, out),
     };
-    match status.and_then(|status| Ok(out.flush().map(|()| status)?)) {
-        Ok(status) => status,
-        Err(error)
-            if error
-                .downcast_ref::<io::Error>()
-                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            drop(writeln!(io::stderr(), "allocnet: {}", printable(&error.to_string())));
-            ExitCode::FAILURE
-        }
-    }
+    let flushed = out.flush();
+    status.and_then(|status| Ok(flushed.map(|()| status)?)).unwrap_or_else(|error| {
+        output::complain(&error.to_string());
+        ExitCode::FAILURE
+    })
+}
+
+/// Root of a user namespace will do. Anybody else would see an empty or out-of-sight node.
+fn require_root() -> anyhow::Result<()> {
+    anyhow::ensure!(nix::unistd::geteuid().is_root(), "this command needs root; run it with sudo");
+    Ok(())
+}
+
+fn open_node() -> anyhow::Result<Node> {
+    require_root()?;
+    Ok(Node::open()?)
+}
+
+/// The exit status of a command that went on past these errors.
+fn finish(errors: &[String]) -> ExitCode {
+    errors.iter().for_each(|error| output::complain(error));
+    if errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

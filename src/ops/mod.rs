@@ -21,11 +21,13 @@ mod node;
 pub mod observe;
 mod ports;
 mod recover;
+pub mod release;
 pub mod repair;
 pub mod ruleset;
 pub mod survey;
 pub mod teardown;
 mod tidy;
+pub mod usage;
 pub mod verbs;
 mod veth;
 

@@ -1,5 +1,7 @@
 //! Decisions, as pure functions from what was observed. Nothing here does I/O.
 
 pub mod addressing;
+pub mod doctor;
 pub mod ports;
+pub mod release;
 pub mod verdict;
