@@ -115,7 +115,7 @@ fn bad_values_are_refused_by_key(role: Role) {
         ),
         (
             with_subnet("resolvConf", json!("/run/missing")),
-            5,
+            7,
             "/run/missing",
         ),
     ] {

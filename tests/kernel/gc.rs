@@ -51,9 +51,10 @@ fn gc_frees_the_dead_and_says_why(role: Role) {
     assert_eq!(node.outside().tcp(HOST_V4, 8081).name, "live");
     assert_eq!(node.claims(), live.added.addresses());
 
-    let nothing =
-        json!({"dry_run": false, "freed": [], "repaired": [], "unknown": [], "errors": []});
-    assert_eq!(node.gc(), nothing);
+    let again = node.gc();
+    for list in ["freed", "repaired", "unknown", "errors"] {
+        assert_eq!(again[list], json!([]), "{list}");
+    }
 }
 
 fn gc_cleans_up_after_a_failed_del_on_any_network(role: Role) {

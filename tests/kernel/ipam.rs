@@ -154,7 +154,7 @@ fn a_request_outside_the_range_is_refused_by_name(role: Role) {
 
     for address in ["172.26.64.50", "10.0.0.2", GATEWAY_V4] {
         node.add(&network, &wanting(&node, address))
-            .refused(7, &[address]);
+            .refused(4, &["CNI_ARGS", address]);
     }
     node.assert_empty();
 }

@@ -186,8 +186,7 @@ fn reboots_never_use_up_a_small_pool(role: Role) {
         let mut addresses = [(); 10].map(|()| node.add(&network, &node.sandbox()).ipv4());
         addresses.sort_unstable();
         assert!(addresses.is_sorted_by(|a, b| a < b), "{addresses:?}");
-        // Only the boot ID tells that these are old.
-        node.sh(&format!("touch {CLAIMS}/* {RECORDS}/*"));
+        // The files are seconds old, so only the boot ID tells that they are stale.
         node.reboot();
     }
 }

@@ -2,7 +2,17 @@
 
 use crate::fixtures::*;
 
-const OTHER_PID_NAMESPACE: &[&str] = &["unshare", "--pid", "--fork", "--mount-proc"];
+/// A new /proc would show the machine's boot ID instead of the node's.
+const OTHER_PID_NAMESPACE: &[&str] = &[
+    "unshare",
+    "--pid",
+    "--fork",
+    "--mount-proc",
+    "sh",
+    "-ec",
+    r#"mount --bind /run/node/boot_id /proc/sys/kernel/random/boot_id; exec "$@""#,
+    "sh",
+];
 const OTHER_NET_NAMESPACE: &[&str] = &["unshare", "--net"];
 const PRIVATE_MOUNTS: &[&str] = &["unshare", "--mount"];
 const HIDDEN_SANDBOXES: &[&str] = &[
