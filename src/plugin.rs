@@ -169,6 +169,7 @@ fn serve_loopback(node: &Node, call: &Call, command: Command) -> ops::Result<Opt
         (Command::Del, sandbox) => {
             sandbox.map_or(Ok(()), |sandbox| loopback::set(&sandbox, false)).map(|()| None)
         }
+        (Command::Check, None) => Err(call.wrong("is no network namespace")),
         (_, None) => Err(call.no_sandbox()),
         (Command::Check, Some(sandbox)) => loopback::check(&sandbox).map(|()| None),
         (_, Some(sandbox)) => {

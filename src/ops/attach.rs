@@ -99,7 +99,7 @@ fn undo(node: &Node, lock: &Lock, attempted: &Record, sections: Sections, cause:
 fn read_dns(pool: &PoolSpec) -> Result<Dns> {
     let Some(path) = &pool.resolv_conf else { return Ok(Dns::default()) };
     let bytes =
-        crate::store::read_limited(path).and_then(|bytes| bytes.ok_or(std::io::ErrorKind::NotFound.into()));
+        crate::store::read_limited(path).and_then(|bytes| bytes.ok_or(nix::errno::Errno::ENOENT.into()));
     let invalid = |error: std::io::Error| cni::Error::Invalid {
         key: "ipam.resolvConf".into(),
         problem: format!("cannot read {path:?}: {error}"),

@@ -34,6 +34,15 @@ impl Call {
         cni::Error::Environment { variable: "CNI_NETNS", problem }.into()
     }
 
+    /// CHECK's failure.
+    pub fn wrong(&self, problem: &str) -> Error {
+        Error::SandboxWrong(format!(
+            "the sandbox {:?} of {} {problem}; attach it again",
+            self.netns,
+            self.key.id()
+        ))
+    }
+
     /// The addresses that earlier plugins of the chain gave this interface.
     pub fn previous_addresses(&self) -> Vec<IpNetwork> {
         let assigned = self.previous.iter().flat_map(|previous| previous.addresses_of(self.key.ifname()));

@@ -15,7 +15,7 @@ use crate::store::{Lock, Scope};
 pub fn check(node: &Node, call: &Call) -> Result<()> {
     let sandbox = call.sandbox(node)?;
     let ends = match (&call.spec.link, &sandbox) {
-        (Some(_), None) => return Err(wrong(call, "is no network namespace")),
+        (Some(_), None) => return Err(call.wrong("is no network namespace")),
         (Some(_), Some(sandbox)) => Some(find_ends(node, call, sandbox)?),
         (None, _) => None,
     };
@@ -48,23 +48,15 @@ pub fn check(node: &Node, call: &Call) -> Result<()> {
     Ok(())
 }
 
-fn wrong(call: &Call, problem: &str) -> Error {
-    Error::SandboxWrong(format!(
-        "the sandbox {:?} of {} {problem}; attach it again",
-        call.netns,
-        call.key.id()
-    ))
-}
-
 /// The sandbox's end of the veth, and the host's.
 fn find_ends(node: &Node, call: &Call, sandbox: &Sandbox) -> Result<(Device, Device)> {
     let name = call.key.ifname();
-    let inner = sandbox.net.device(name)?.ok_or_else(|| wrong(call, &format!("has no interface {name}")))?;
+    let inner = sandbox.net.device(name)?.ok_or_else(|| call.wrong(&format!("has no interface {name}")))?;
     let outer = veth::peer_of(node, sandbox, &inner)?;
     let owner = outer.as_ref().and_then(|outer| crate::model::Key::from_alias(outer.alias.as_ref()?));
     match outer.filter(|_| owner.is_none_or(|owner| owner == call.key)) {
         Some(outer) => Ok((inner, outer)),
-        None => Err(wrong(call, &format!("has an interface {name} that is not this attachment's veth"))),
+        None => Err(call.wrong(&format!("has an interface {name} that is not this attachment's veth"))),
     }
 }
 
@@ -109,7 +101,7 @@ fn expectation(call: &Call, record: Option<&Record>) -> Outcome {
 
 fn verify(call: &Call, sandbox: &Sandbox, inner: &Device, expected: &Outcome) -> Result<()> {
     if !inner.is_up && call.spec.link.as_ref().is_some_and(|spec| !spec.leave_down) {
-        return Err(wrong(call, &format!("has {} down", inner.name)));
+        return Err(call.wrong(&format!("has {} down", inner.name)));
     }
     let present = sandbox.net.addresses(Some(inner))?;
     if let Some((missing, _)) = expected
@@ -117,12 +109,12 @@ fn verify(call: &Call, sandbox: &Sandbox, inner: &Device, expected: &Outcome) ->
         .iter()
         .find(|(assigned, _)| !present.iter().any(|address| address.network == assigned.address))
     {
-        return Err(wrong(call, &format!("lacks the address {}", missing.address)));
+        return Err(call.wrong(&format!("lacks the address {}", missing.address)));
     }
     // A later plugin or the task may have moved a route to another table or gateway.
     let routes = if expected.routes.is_empty() { Vec::new() } else { sandbox.net.routes(|_| true)? };
     match expected.routes.iter().find(|route| !routes.iter().any(|found| found.dst == subnet_of(route.dst))) {
-        Some(missing) => Err(wrong(call, &format!("lacks the route to {}", missing.dst))),
+        Some(missing) => Err(call.wrong(&format!("lacks the route to {}", missing.dst))),
         None => Ok(()),
     }
 }
@@ -160,7 +152,7 @@ fn mend(
         }
         match &mut record.lease {
             Some(lease) => lease::take_over(lease, pool),
-            None if ends.is_none() => return Err(wrong(call, "has no address of this network")),
+            None if ends.is_none() => return Err(call.wrong("has no address of this network")),
             None => {}
         }
     }

@@ -4,6 +4,7 @@ use super::observe::Observer;
 use super::survey::{self, Entry, Subject};
 use super::teardown::{Cause, teardown};
 use super::{Node, Result, leftovers};
+use crate::kernel::conntrack::Flows;
 use crate::model::{Event, EventKind, Key, Record, Sections};
 use crate::plan::verdict::{Facts, NomadSays, judge};
 use crate::store::claims::{Claim, Pool};
@@ -75,6 +76,10 @@ pub fn remove_claim(node: &Node, pool: &Pool, claim: &Claim, reason: &str, retur
     let lock = pool.lock()?;
     if pool.claim(claim.address)?.as_ref() != Some(claim) {
         return Ok(false);
+    }
+    if claim.modified >= node.boot_time {
+        // While the claim stands, the address can have no new owner whose flows this would hit.
+        node.forget(Flows { of: [claim.address].into(), ..Flows::default() });
     }
     pool.remove(&lock, claim.address)?;
     drop(lock);

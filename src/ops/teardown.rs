@@ -47,11 +47,12 @@ pub fn teardown(
     if let Some(veth) = &veth {
         // Down first, so that nothing leaves unmasqueraded. The slow deletion comes after the
         // rules', because the kernel's waits for the two then overlap.
-        failures.note(node.net.set_up(veth, false));
+        // A failure is no matter: the kernel may be removing it already, and the deletion follows.
+        drop(node.net.set_up(veth, false));
     }
     if in_kernel {
         let mut flows = failures.note(withdraw(node, record, &rest)).unwrap_or_default();
-        if sections.link || (sections.lease && cause != Cause::Deleted) {
+        if sections.lease {
             flows.of.extend(&owned);
         }
         node.forget(flows);
@@ -76,7 +77,7 @@ pub fn teardown(
     let host = in_kernel.then(|| failures.note(node.store.lock_host())).flatten();
     if let Some(host) = &host {
         // A rebuild may have put back what the record still listed.
-        flows = failures.note(ruleset::apply(node, host, record, &rest)).unwrap_or_default();
+        flows = failures.note(remove_rules(node, host, record, &rest)).unwrap_or_default();
         if let Some(link) = record.active_link().filter(|_| sections.link && unplugged) {
             failures.note(bridge::retire_gateways(node, host, &record.key, link));
         }
@@ -86,7 +87,14 @@ pub fn teardown(
             Sections::NONE if keep_hint => node.store.retire(&record.key),
             Sections::NONE => node.store.remove(&record.key),
             left if left == record.sections() => Ok(()),
-            _ => node.store.save(&rest),
+            _ => match node.store.save(&rest) {
+                // An error would end the runtime's chain, and the next plugin's DEL with it.
+                Err(error) if !sections.lease => {
+                    node.warn(record, error.to_string());
+                    Ok(())
+                }
+                saved => saved,
+            },
         });
     }
     drop(host);
@@ -108,6 +116,18 @@ fn log(node: &Node, record: &Record, rest: &Record, reason: &str) {
     }
 }
 
+/// Ports that stay are left out, so that a record which portmap's DEL could not rewrite does not
+/// bring its mappings back.
+fn remove_rules(node: &Node, host: &Lock, record: &Record, rest: &Record) -> Result<Flows> {
+    match (record.link != rest.link, rest.ports.is_some()) {
+        (true, true) => {
+            ruleset::apply(node, host, &record.without(Sections::PORTS), &rest.without(Sections::PORTS))
+        }
+        (false, _) if record.ports == rest.ports => Ok(Flows::default()),
+        _ => ruleset::apply(node, host, record, rest),
+    }
+}
+
 /// Takes the rules out and hands the ports to their next claimants.
 fn withdraw(node: &Node, record: &Record, rest: &Record) -> Result<Flows> {
     let leaving = record.ports.as_ref().filter(|_| rest.ports.is_none());
@@ -117,7 +137,7 @@ fn withdraw(node: &Node, record: &Record, rest: &Record) -> Result<Flows> {
         Sysctl::of(Family::V4, &localnet.interface, "route_localnet").ensure(false)?;
     }
     let host = node.store.lock_host()?;
-    let flows = ruleset::apply(node, &host, record, rest)?;
+    let flows = remove_rules(node, &host, record, rest)?;
     if leaving.is_some() {
         // On a disk that takes no writes, the kernel's part is what counts; a stale index is harmless.
         if record.owned().is_some() && rest.owned().is_none() {
