@@ -2,11 +2,13 @@
 
 mod gc;
 mod history;
+mod install;
 mod leases;
 mod output;
 mod ports;
 mod release;
 mod status;
+mod uninstall;
 
 use crate::ops::Node;
 use clap::{Parser, Subcommand};
@@ -33,6 +35,10 @@ enum Command {
     Gc(gc::Arguments),
     /// Free one lease by hand
     Release(release::Arguments),
+    /// Copy allocnet into the folder of CNI plugins, or upgrade it there
+    Install(install::Arguments),
+    /// Restore the original plugins and remove allocnet
+    Uninstall(uninstall::Arguments),
 }
 
 pub fn run() -> ExitCode {
@@ -43,6 +49,8 @@ pub fn run() -> ExitCode {
         Command::History(arguments) => history::run(&arguments, out),
         Command::Gc(arguments) => gc::run(&arguments, out),
         Command::Release(arguments) => release::run(&arguments, out),
+        Command::Install(arguments) => install::run(&arguments, out),
+        Command::Uninstall(arguments) => uninstall::run(&arguments, out),
     };
     let flushed = out.flush();
     status.and_then(|status| Ok(flushed.map(|()| status)?)).unwrap_or_else(|error| {

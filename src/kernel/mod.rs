@@ -15,6 +15,7 @@ pub mod processes;
 pub mod programs;
 mod routes;
 pub mod sysctl;
+pub mod systemd;
 
 pub use addresses::Address;
 pub use links::{Device, Veth};

@@ -14,6 +14,7 @@ mod delegate;
 pub mod detach;
 pub mod forwarding;
 pub mod free;
+pub mod install;
 mod lease;
 pub mod leftovers;
 pub mod loopback;

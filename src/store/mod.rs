@@ -22,6 +22,7 @@ mod index;
 pub mod libcni;
 mod lock;
 mod networks;
+pub mod placement;
 mod records;
 mod settings;
 

@@ -50,7 +50,7 @@ impl Store {
         files::write_json(&self.network_path(&network.name), network)
     }
 
-    fn note_path(&self, name: &'static str) -> PathBuf {
+    pub(super) fn note_path(&self, name: &'static str) -> PathBuf {
         self.root.join(format!("notes/{name}.json"))
     }
 
