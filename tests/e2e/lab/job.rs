@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::Lab;
+use super::{Agent, Lab};
 use crate::support::{HOST_V4, Sandbox};
 
 const SECOND: u64 = 1_000_000_000;
@@ -191,10 +191,13 @@ impl Lab {
     /// and never sends its DEL. The delay must leave time for that: 20 s will do.
     pub fn stop_without_del(&mut self, job: &Job, alloc: &Alloc) {
         self.stop_job(job);
-        self.wait_for("the shutdown delay to begin", || {
-            self.refresh(alloc).event_with("shutdown_delay")
+        // An old Nomad has no task event for this.
+        self.wait_until("the shutdown delay to begin", || {
+            let log = self.log(Agent::Client);
+            let mut lines = log.lines().filter(|line| line.contains(&alloc.id));
+            lines.any(|line| line.contains("waiting before killing task"))
         });
-        self.restart_agent(super::Agent::Client);
+        self.restart_agent(Agent::Client);
         self.wait_for_status(alloc, "complete");
         let processes = format!("ip netns pids {}", alloc.id);
         self.wait_until("the task to end", || self.node.sh(&processes).is_empty());

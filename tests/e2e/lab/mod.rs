@@ -110,7 +110,8 @@ impl Drop for Lab {
         }
         for log in ["server.log", "client.log", "var-lib/allocnet/events.jsonl"] {
             let text = fs::read_to_string(self.path(log)).unwrap_or_default();
-            let lines: Vec<_> = text.lines().collect();
+            let is_news = |line: &&str| !line.contains("http: request complete");
+            let lines: Vec<_> = text.lines().filter(is_news).collect();
             let end = &lines[lines.len().saturating_sub(40)..];
             eprintln!("---- end of {log}\n{}", end.join("\n"));
         }
