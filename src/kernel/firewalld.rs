@@ -23,22 +23,22 @@ fn command(arguments: &[String]) -> Result<Command> {
     Ok(command)
 }
 
-/// Leaves the subnet alone if it is in any zone already: that is the operator's choice.
-pub fn add_source(zone: &str, subnet: IpNetwork) -> Result<()> {
-    let added =
-        programs::output(&mut command(&[format!("--zone={zone}"), format!("--add-source={subnet}")])?, b"");
-    match added {
-        Err(error) if error.to_string().contains("ZONE_CONFLICT") => Ok(()),
-        other => other.map(drop),
-    }
+fn zone_of(source: IpNetwork) -> Result<Option<String>> {
+    let zone = programs::run(&mut command(&[format!("--get-zone-of-source={source}")])?, b"")?;
+    Ok(zone.status.success().then(|| String::from_utf8_lossy(&zone.stdout).trim().into()))
 }
 
-/// Removes the sources that the reference firewall plugin added for single addresses.
-pub fn remove_source(address: IpNetwork) -> Result<()> {
-    let zone = programs::run(&mut command(&[format!("--get-zone-of-source={address}")])?, b"")?;
-    if !zone.status.success() {
-        return Ok(());
+/// Returns whether it was added. A source that is in any zone already is the operator's choice.
+pub fn add_source(zone: &str, source: IpNetwork) -> Result<bool> {
+    if zone_of(source)?.is_some() {
+        return Ok(false);
     }
-    let zone = format!("--zone={}", String::from_utf8_lossy(&zone.stdout).trim());
-    programs::output(&mut command(&[zone, format!("--remove-source={address}")])?, b"").map(drop)
+    programs::output(&mut command(&[format!("--zone={zone}"), format!("--add-source={source}")])?, b"")
+        .map(|_| true)
+}
+
+pub fn remove_source(source: IpNetwork) -> Result<()> {
+    let Some(zone) = zone_of(source)? else { return Ok(()) };
+    programs::output(&mut command(&[format!("--zone={zone}"), format!("--remove-source={source}")])?, b"")
+        .map(drop)
 }

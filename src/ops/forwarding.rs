@@ -20,6 +20,8 @@ struct Sources {
     boot: String,
     generation: u64,
     subnets: BTreeSet<IpNetwork>,
+    /// Those that it did not have before, and that are ours to remove.
+    added: BTreeSet<IpNetwork>,
 }
 
 /// Something that another firewall lacks.
@@ -62,7 +64,7 @@ fn present(node: &Node, table: Iptables) -> Result<Present> {
 fn sources(node: &Node, generation: u64) -> Result<Sources> {
     let noted = node.store.note::<Sources>(SOURCES_NOTE)?;
     let valid = noted.filter(|noted| (&noted.boot, noted.generation) == (&node.boot, generation));
-    Ok(valid.unwrap_or(Sources { boot: node.boot.clone(), generation, subnets: BTreeSet::new() }))
+    Ok(valid.unwrap_or(Sources { boot: node.boot.clone(), generation, ..Sources::default() }))
 }
 
 /// What other firewalls lack for these records. Changes nothing.
@@ -139,7 +141,9 @@ pub fn ensure(node: &Node, only: Option<&Record>) -> Result<()> {
             Gap::Firewalld { generation, zones } => {
                 let mut sources = sources(node, *generation)?;
                 for (subnet, zone) in zones {
-                    firewalld::add_source(zone, *subnet)?;
+                    if firewalld::add_source(zone, *subnet)? {
+                        sources.added.insert(*subnet);
+                    }
                     sources.subnets.insert(*subnet);
                 }
                 node.store.save_note(SOURCES_NOTE, &sources)?;
@@ -150,40 +154,58 @@ pub fn ensure(node: &Node, only: Option<&Record>) -> Result<()> {
     Ok(())
 }
 
-/// Removes the iptables accepts of subnets that no lease and no sandbox is in.
-pub fn prune(node: &Node) -> Result<()> {
-    for family in Family::BOTH {
-        let tables = Iptables::in_use(node.netfilter()?, family, "filter", &[CHAIN])?;
-        for table in tables.into_iter().filter(|table| table.is_installed()) {
-            let unused = |present: &Present| -> Result<Vec<IpNetwork>> {
-                let mut subnets = Vec::from_iter(present.subnets());
-                if !subnets.is_empty() {
-                    let used: BTreeSet<IpNetwork> =
-                        node.current_records()?.iter().flat_map(Record::addresses).map(subnet_of).collect();
-                    subnets.retain(|subnet| !used.contains(subnet));
-                }
-                Ok(subnets)
-            };
-            let mut candidates = unused(&present(node, table)?)?;
-            let observer = Observer::new(node);
-            candidates.retain(|subnet| {
-                let census = observer.census();
-                census.blind.is_none() && !census.in_sandboxes.keys().any(|address| subnet.contains(*address))
-            });
-            if candidates.is_empty() {
-                continue;
-            }
-            // An ADD saves its record before it takes this lock to look for the rules.
-            let _lock = node.store.lock(Scope::Forwarding)?;
-            let present = present(node, table)?;
-            for subnet in unused(&present)?.into_iter().filter(|subnet| candidates.contains(subnet)) {
-                table.restore(&rules::removals(subnet, &present))?;
-                node.log(Event::new(
-                    EventKind::Repaired,
-                    format!("iptables: removed the forwarding rules of the unused {subnet}"),
-                ));
-            }
+/// Those of `subnets` that no lease is in.
+fn unleased(node: &Node, mut subnets: BTreeSet<IpNetwork>) -> Result<BTreeSet<IpNetwork>> {
+    if !subnets.is_empty() {
+        for address in node.current_records()?.iter().flat_map(Record::addresses) {
+            subnets.remove(&subnet_of(address));
         }
+    }
+    Ok(subnets)
+}
+
+/// Takes subnets that no lease and no sandbox is in out of the other firewalls.
+pub fn prune(node: &Node) -> Result<()> {
+    let mut tables = Vec::new();
+    for family in Family::BOTH {
+        tables.extend(Iptables::in_use(node.netfilter()?, family, "filter", &[CHAIN])?);
+    }
+    tables.retain(|table| table.is_installed());
+    let generation = firewalld::generation(node.netfilter()?)?;
+    let mut candidates = BTreeSet::new();
+    for table in &tables {
+        candidates.extend(present(node, *table)?.subnets());
+    }
+    candidates.extend(
+        generation.map(|generation| sources(node, generation)).transpose()?.unwrap_or_default().added,
+    );
+    let (mut candidates, observer) = (unleased(node, candidates)?, Observer::new(node));
+    candidates.retain(|subnet| {
+        let census = observer.census();
+        census.blind.is_none() && !census.in_sandboxes.keys().any(|address| subnet.contains(*address))
+    });
+    if candidates.is_empty() {
+        return Ok(());
+    }
+
+    // An ADD saves its record before it takes this lock to look for the rules.
+    let _lock = node.store.lock(Scope::Forwarding)?;
+    for subnet in unleased(node, candidates)? {
+        for table in &tables {
+            table.restore(&rules::removals(subnet, &present(node, *table)?))?;
+        }
+        if let Some(mut sources) = generation.map(|generation| sources(node, generation)).transpose()?
+            && sources.added.remove(&subnet)
+        {
+            // The note goes first: it must never vouch for a source that is gone.
+            sources.subnets.remove(&subnet);
+            node.store.save_note(SOURCES_NOTE, &sources)?;
+            firewalld::remove_source(subnet)?;
+        }
+        node.log(Event::new(
+            EventKind::Repaired,
+            format!("removed the forwarding rules of the unused {subnet}"),
+        ));
     }
     Ok(())
 }
