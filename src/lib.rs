@@ -1,6 +1,7 @@
 //! allocnet gives a container its network and takes it away again, whatever happens in between.
 //! This library is the body of the `allocnet` executable and has no other interface.
 
+mod agents;
 mod cli;
 mod cni;
 mod ipam;

@@ -3,6 +3,7 @@
 
 mod addresses;
 pub mod conntrack;
+pub mod environments;
 pub mod firewalld;
 pub mod host;
 pub mod iptables;

@@ -11,7 +11,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 /// What a thread that ends meanwhile answers.
-const ENDED: [Errno; 2] = [Errno::ENOENT, Errno::ESRCH];
+pub(super) const ENDED: [Errno; 2] = [Errno::ENOENT, Errno::ESRCH];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Thread {

@@ -78,7 +78,7 @@ impl<'a> Observer<'a> {
         self.census().blind.is_none() && !self.census().in_sandboxes.contains_key(&address)
     }
 
-    fn hidden_processes(&self) -> Option<String> {
+    pub fn hidden_processes(&self) -> Option<String> {
         match self.mounts() {
             Ok(mounts) if mounts.hides_processes => Some("/proc is mounted with hidepid".into()),
             Ok(_) => self.threads().blind.clone(),

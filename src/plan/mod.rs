@@ -4,4 +4,5 @@ pub mod addressing;
 pub mod doctor;
 pub mod ports;
 pub mod release;
+pub mod services;
 pub mod verdict;

@@ -1,0 +1,76 @@
+//! The local Consul agent's services and checks.
+
+use super::client::{Client, escaped};
+use super::environment::{Address, Token, switch, variable};
+use super::tls::Tls;
+use super::{Error, Result};
+use crate::plan::services::Service;
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use std::collections::{BTreeMap, HashSet};
+use ureq::http::Method;
+
+#[derive(Deserialize)]
+struct Check {
+    #[serde(rename = "ServiceID", default)]
+    service: String,
+    #[serde(rename = "Status")]
+    status: String,
+}
+
+#[derive(Clone)]
+pub struct Consul {
+    client: Client,
+}
+
+impl Consul {
+    /// Connects to nothing yet.
+    pub fn from_environment() -> Result<Self> {
+        let tls = switch("CONSUL_HTTP_SSL")? == Some(true);
+        let client = Client {
+            product: "Consul",
+            address: Address::of("CONSUL_HTTP_ADDR", "127.0.0.1:8500", tls)?,
+            tls: Tls::of("CONSUL", switch("CONSUL_HTTP_SSL_VERIFY")? != Some(false))?,
+            token: Token::of("CONSUL_HTTP_TOKEN"),
+            token_header: "X-Consul-Token",
+            basic_auth: variable("CONSUL_HTTP_AUTH"),
+        };
+        Ok(Self { client })
+    }
+
+    /// Such as "Consul at http://127.0.0.1:8500".
+    pub fn describe(&self) -> String {
+        self.client.describe()
+    }
+
+    /// Fails as a request would for a missing or wrong file.
+    pub fn check_files(&self) -> Result<()> {
+        self.client.check_files()
+    }
+
+    /// `path` is such as `/v1/agent/self`. Any status but 200 is an error.
+    pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.client.send(Method::GET, path)?.json()
+    }
+
+    /// The services and sidecars that Nomad registered for allocs, as far as the token shows them.
+    pub fn alloc_services(&self) -> Result<Vec<Service>> {
+        let services: BTreeMap<String, IgnoredAny> = self.get("/v1/agent/services")?;
+        let checks: BTreeMap<String, Check> = self.get("/v1/agent/checks")?;
+        // Consul still sends traffic to a service whose check warns.
+        let passing = checks.into_values().filter(|check| check.status != "critical");
+        let passing: HashSet<String> = passing.map(|check| check.service).collect();
+        Ok(services.keys().filter_map(|id| Service::of_alloc(id, passing.contains(id))).collect())
+    }
+
+    /// Takes the service's checks too. A service that is gone already is no error.
+    pub fn deregister(&self, id: &str) -> Result<()> {
+        let path = format!("/v1/agent/service/deregister/{}", escaped(id));
+        match self.client.send(Method::PUT, &path)?.accepted() {
+            Ok(_) | Err(Error::Refused { status: 404, .. }) => Ok(()),
+            // Older versions' way to say 404.
+            Err(Error::Refused { status: 500, body, .. }) if body.contains("Unknown service") => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Nomad's word on allocs.
+
+use super::client::{Client, Reply, escaped};
+use super::environment::{Address, Token, switch, variable};
+use super::tls::Tls;
+use super::{Error, Result};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use ureq::http::Method;
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Alloc {
+    #[serde(rename = "ID")]
+    pub id: String,
+    #[serde(rename = "NodeID", default)]
+    pub node_id: String,
+    #[serde(rename = "ClientStatus")]
+    pub status: String,
+}
+
+#[derive(Clone)]
+pub struct Nomad {
+    client: Client,
+    region: Option<String>,
+}
+
+impl Nomad {
+    /// Connects to nothing yet.
+    pub fn from_environment() -> Result<Self> {
+        let client = Client {
+            product: "Nomad",
+            address: Address::of("NOMAD_ADDR", "http://127.0.0.1:4646", false)?,
+            tls: Tls::of("NOMAD", switch("NOMAD_SKIP_VERIFY")? != Some(true))?,
+            token: Token::of("NOMAD_TOKEN"),
+            token_header: "X-Nomad-Token",
+            basic_auth: variable("NOMAD_HTTP_AUTH"),
+        };
+        Ok(Self { client, region: variable("NOMAD_REGION") })
+    }
+
+    /// Such as "Nomad at http://127.0.0.1:4646".
+    pub fn describe(&self) -> String {
+        self.client.describe()
+    }
+
+    /// Fails as a request would for a missing or wrong file.
+    pub fn check_files(&self) -> Result<()> {
+        self.client.check_files()
+    }
+
+    fn send(&self, path: &str, region: Option<&str>) -> Result<Reply<'_>> {
+        let joint = if path.contains('?') { '&' } else { '?' };
+        let region = region.or(self.region.as_deref()).map(|name| format!("{joint}region={}", escaped(name)));
+        self.client.send(Method::GET, &format!("{path}{}", region.unwrap_or_default()))
+    }
+
+    /// `path` is such as `/v1/agent/self`. Any status but 200 is an error.
+    pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.send(path, None)?.json()
+    }
+
+    /// The leader's answer; `None` if Nomad itself says that there is no such alloc. Every other
+    /// region says that too, so the alloc's own `region`, if known, comes before `NOMAD_REGION`.
+    pub fn alloc(&self, id: &str, region: Option<&str>) -> Result<Option<Alloc>> {
+        let reply = self.send(&format!("/v1/allocation/{}", escaped(id)), region)?;
+        let from_state = reply.has_header("X-Nomad-Index");
+        match reply.json::<Alloc>() {
+            Ok(alloc) if alloc.id == id => Ok(Some(alloc)),
+            Ok(_) => Err(Error::Garbled { agent: self.describe(), why: "it is about another alloc".into() }),
+            Err(Error::Refused { status: 404, body, .. }) if from_state && body == "alloc not found" => {
+                Ok(None)
+            }
+            Err(Error::Refused { body, .. }) if body.contains("Unknown allocation") => Err(Error::Hidden),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A hint only: any server may answer from old state, it silently omits the namespaces that the
+    /// token cannot read, and an unknown node has an empty list.
+    pub fn node_allocs(&self, node_id: &str) -> Result<Vec<Alloc>> {
+        self.get(&format!("/v1/node/{}/allocations?stale", escaped(node_id)))
+    }
+}
