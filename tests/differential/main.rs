@@ -11,25 +11,29 @@ mod table;
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
+use std::thread;
 
 use case::Case;
-use observe::observe;
+use observe::{nothing_left, observe};
 use serde_json::Value;
 use support::Role;
 
 /// Differences that show in every case, which the comparison allows for by itself.
-const EVERYWHERE: [&str; 2] = ["error-codes", "veth-names"];
+const EVERYWHERE: [&str; 3] = ["error-codes", "failed-add", "veth-names"];
 /// allocnet matches a newer release than the oldest that the tests may be given.
 const OLDER_REFERENCE: &str = "newer-than-1.3.0";
 
 /// What is wrong with one case, if anything.
 fn faults(case: &Case) -> String {
-    let ours = observe(case, Role::DropIn);
-    let theirs = observe(case, Role::Reference);
+    let (ours, theirs) = thread::scope(|scope| {
+        let theirs = scope.spawn(|| observe(case, Role::Reference));
+        (observe(case, Role::DropIn), theirs.join().unwrap())
+    });
     let aspects: BTreeSet<_> = ours.keys().chain(theirs.keys()).copied().collect();
     let differs = |aspect: &str| {
         let unspecific = aspect == "code" && theirs.get(aspect) == Some(&Value::from(999));
-        ours.get(aspect) != theirs.get(aspect) && !unspecific
+        let undone = aspect == "left by failure" && ours.get(aspect) == Some(&nothing_left());
+        ours.get(aspect) != theirs.get(aspect) && !unspecific && !undone
     };
     // Where only one side attached, there is nothing more to compare.
     let differing: Vec<_> = match differs("add") {

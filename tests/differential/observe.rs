@@ -21,7 +21,7 @@ pub fn observe(case: &Case, role: Role) -> Seen {
     seen.insert("add", verdict(&added));
     if !added.status.success() {
         seen.insert("code", added.json()["code"].clone());
-        seen.insert("left", leftovers(&node));
+        seen.insert("left by failure", leftovers(&node));
         return seen;
     }
     seen.insert("result", result(&node, sandbox, added.json()));
@@ -51,6 +51,10 @@ fn verdict(outcome: &Outcome) -> Value {
 
 /// The result, with random names and MACs replaced by whether they are the kernel's.
 fn result(node: &Node, sandbox: &Sandbox, mut result: Value) -> Value {
+    // Release 1.3.0 still prints an empty `dns` in a 1.0.0 result.
+    if result["cniVersion"] == "1.0.0" && result["dns"] == json!({}) {
+        result.as_object_mut().unwrap().remove("dns");
+    }
     let interfaces = result.get_mut("interfaces").and_then(Value::as_array_mut);
     for interface in interfaces.into_iter().flatten() {
         let place = match interface.get("sandbox") {
@@ -74,11 +78,15 @@ fn without_random_part(name: &str) -> &str {
     }
 }
 
-/// Each file of host-local's, with its mode and content.
+/// Each file of host-local's, with its content. The mode differs between releases.
 fn claim_files(node: &Node) -> String {
     node.sh(r#"for file in $(find /var/lib/cni/networks /run/cni -type f ! -name lock 2>/dev/null | sort); do
-                   echo "$file $(stat -c %a "$file") $(cat "$file")"
+                   echo "$file $(cat "$file")"
                done"#)
+}
+
+pub fn nothing_left() -> Value {
+    json!({"claims": 0, "veths": 0, "rules": false})
 }
 
 fn leftovers(node: &Node) -> Value {

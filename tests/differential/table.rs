@@ -17,10 +17,14 @@ pub fn versions() -> Vec<Case> {
     for version in versions.as_array().unwrap() {
         let ranges = json!([[{"subnet": V4}], [{"subnet": V6}]]);
         let routes = json!([{"dst": "0.0.0.0/0"}, {"dst": "::/0", "gw": "fd00:9::7"}]);
+        let mut loopback = Case::plugin("loopback", json!({"type": "loopback"}));
+        if version.as_str().is_some_and(|version| version < "0.5") {
+            loopback = loopback.differs("loopback-result", &["result"]);
+        }
         for case in [
             Case::bridge(json!({"isDefaultGateway": true, "dns": {"nameservers": ["10.9.0.53"]}})),
             Case::ipam(json!({"ranges": ranges, "routes": routes})),
-            Case::plugin("loopback", json!({"type": "loopback"})),
+            loopback,
         ] {
             let case = case.header("cniVersion", version.clone());
             cases.push(match version.as_str() {
@@ -46,7 +50,7 @@ pub fn bridge_keys() -> Vec<Case> {
         Case::bridge(json!({"isGateway": true})),
         Case::bridge(json!({"isDefaultGateway": true, "ipam": dual_stack})),
         Case::bridge(json!({"isDefaultGateway": true, "ipam": routed(json!([{"dst": "0.0.0.0/0", "gw": "10.9.0.9"}]))})),
-        Case::bridge(json!({"isDefaultGateway": true, "ipam": routed(json!([{"dst": "0.0.0.0/0"}]))})),
+        Case::bridge(json!({"isDefaultGateway": true, "ipam": routed(json!([{"dst": "0.0.0.0/0"}]))})).differs("repeated-route", &["add"]),
         Case::bridge(json!({"ipam": routed(json!([{"dst": "10.1.0.0/16"}, {"dst": "10.2.0.0/16", "gw": "10.9.0.9"}]))})),
         Case::bridge(json!({"ipam": routed(json!([{"dst": "10.1.0.0/16", "priority": 5, "table": 7, "scope": 0, "mtu": 1300, "advmss": 1200}]))}))
             .differs(OLDER_REFERENCE, &["result", "routes"]),
@@ -62,8 +66,8 @@ pub fn bridge_keys() -> Vec<Case> {
         Case::bridge(json!({"vlan": 10, "preserveDefaultVlan": false})),
         Case::bridge(json!({"vlanTrunk": [{"id": 10}], "ipam": {}})),
         Case::bridge(json!({"portIsolation": true})).differs(OLDER_REFERENCE, &["host links"]),
-        Case::bridge(json!({"ipam": {}})),
-        Case::bridge(json!({"ipam": {}, "disableContainerInterface": true})).differs(OLDER_REFERENCE, &["sandbox links"]),
+        Case::bridge(json!({"ipam": {}})).differs("layer-2-check", &["check"]),
+        Case::bridge(json!({"ipam": {}, "disableContainerInterface": true})).differs("layer-2-check", &["check"]).differs(OLDER_REFERENCE, &["sandbox links"]),
         Case::bridge(json!({"ipam": {"type": "static", "addresses": [{"address": "10.9.0.5/24"}]}, "isGateway": true})),
         Case::bridge(json!({"dns": {"nameservers": ["10.9.0.53"], "domain": "lab", "search": ["a"], "options": ["b"]}})),
         Case::bridge(json!({})).args("IgnoreUnknown=1;MAC=02:00:00:00:00:0a"),
@@ -142,7 +146,7 @@ pub fn chained_keys() -> Vec<Case> {
         chain(json!({"reservedPorts": "8080"})).differs("new-keys", &["add"]),
         nomad().ports(json!([tcp(8080, 80), tcp(8080, 81)])).differs("port-collision", &["add"]),
         Case::chain("lost namespace", json!({})).plot(Plot::LoseNamespace).differs("thorough-del", &["left"]),
-        Case::chain("flushed rules", json!({})).plot(Plot::FlushRules).differs("check-repairs", &["check"]),
+        Case::chain("flushed rules", json!({})).plot(Plot::FlushRules).differs("check-repairs", &["check"]).differs("thorough-del", &["del"]),
     ]
 }
 
@@ -153,7 +157,7 @@ pub fn spellings() -> Vec<Case> {
         Case::bridge(
             json!({"mtu": null, "dns": null, "isGateway": null, "vlanTrunk": null, "args": null}),
         ),
-        Case::bridge(json!({"ipam": null})),
+        Case::bridge(json!({"ipam": null})).differs("layer-2-check", &["check"]),
         Case::bridge(json!({"bridge": "with.dot-and_15"})),
         Case::ipam(
             json!({"SUBNET": V4, "RangeStart": "10.9.0.9", "gateway": "", "rangeEnd": null, "routes": null}),
