@@ -161,7 +161,10 @@ impl Contender {
     /// Attaches more workloads, each with an idle task.
     pub fn fill(&self, count: usize) {
         let workloads = self.workloads(count);
-        self.add_concurrently(&workloads, 2);
+        // The peers fail when two ADDs race to make the bridge or the shared chains.
+        let (first, others) = workloads.split_at(1);
+        self.add_concurrently(first, 1);
+        self.add_concurrently(others, 2);
         let task = "nsenter --net=/run/netns/$id sleep 86400 >/dev/null 2>&1 & :";
         self.for_each_id(&workloads, task);
     }

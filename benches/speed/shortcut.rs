@@ -19,9 +19,7 @@ pub fn fill(contender: &Contender, count: usize) {
     let node = &contender.node;
     let (mut iptables, mut nftables) = (Vec::new(), Vec::new());
     for _ in 0..count / BATCH {
-        // Two ADDs of the reference plugins that both make the shared chains fail.
-        contender.fill(1);
-        contender.fill(BATCH - 1);
+        contender.fill(BATCH);
         iptables.push(node.sh("iptables-save"));
         nftables.extend(native_nftables_objects(node));
         node.sh("nft flush ruleset");
@@ -29,7 +27,6 @@ pub fn fill(contender: &Contender, count: usize) {
     restore(node, "iptables-restore", &merge_iptables(&iptables));
     let objects = json!({"nftables": without_repeats(nftables)});
     restore(node, "nft --json --file -", &objects.to_string());
-    contender.fill(count % BATCH);
     assert_eq!(node.veths().len(), count);
     if contender.kind != Kind::Netavark {
         let accepts = node.sh("iptables -S CNI-FORWARD | grep -c -- '-s .* -j ACCEPT'");
