@@ -5,7 +5,7 @@ SHELL_SCRIPTS = $(shell grep -rIlE '^.!.*\b(ba)?sh\b' $(wildcard .ci scripts pac
 # `ip`, `nft` and `iptables` are not on an ordinary user's PATH on Debian.
 export PATH := $(PATH):/usr/sbin:/sbin
 
-.PHONY: build lint test e2e demo bench clean
+.PHONY: build lint test e2e demo bench crash soak fuzz clean
 
 # The static release executable. Naming the target keeps +crt-static away from procedural macros.
 build:
@@ -42,6 +42,29 @@ bench: build
 	mkdir -p $(TARGET_DIR)/tmp
 	ALLOCNET_BIN=bin/allocnet NETAVARK="$$(scripts/tool netavark)" TMPDIR="$(abspath $(TARGET_DIR))/tmp" \
 		cargo bench --locked --profile dev --bench speed -- --chart $(TARGET_DIR)/benchmarks.svg $(ONLY)
+
+# The release executable, killed or failed at each system call that changes something.
+crash: build
+	scripts/deps test
+	ALLOCNET_BIN=bin/allocnet cargo test --locked --test crash -- --test-threads 2 --nocapture $(ONLY)
+
+# The model test at length, from a new seed unless MODEL_SEED names one.
+MODEL_OPERATIONS ?= 100000
+MODEL_SEED ?= $(shell date +%s)
+soak: build
+	scripts/deps test
+	ALLOCNET_BIN=bin/allocnet MODEL_OPERATIONS=$(MODEL_OPERATIONS) MODEL_SEED=$(MODEL_SEED) \
+		cargo test --locked --test model -- --nocapture
+
+# Each parser for FUZZ_SECONDS, or `make fuzz ONLY=config`. Stable Rust has no sanitizers.
+FUZZ_SECONDS ?= 60
+fuzz:
+	command -v cargo-fuzz >/dev/null || { echo "Run: cargo install cargo-fuzz" >&2; exit 1; }
+	set -e; for target in $(or $(ONLY),$(notdir $(wildcard fuzz/seeds/*))); do \
+		mkdir -p fuzz/corpus/$$target; \
+		cargo fuzz run --sanitizer none $(FUZZ_FLAGS) $$target fuzz/corpus/$$target fuzz/seeds/$$target \
+			-- -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1; \
+	done
 
 clean:
 	cargo clean

@@ -22,6 +22,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod cni;
+mod inventory;
 mod netns;
 mod network;
 mod node;
