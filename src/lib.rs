@@ -4,6 +4,8 @@
 mod agents;
 mod cli;
 mod cni;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod ipam;
 mod kernel;
 mod model;
@@ -11,6 +13,8 @@ mod ops;
 mod plan;
 mod plugin;
 mod rules;
+#[cfg(test)]
+mod seeded;
 mod store;
 
 use std::io::Write;

@@ -157,3 +157,6 @@ impl Config {
         Ok(valid)
     }
 }
+
+#[cfg(test)]
+mod tests;

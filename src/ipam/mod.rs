@@ -28,3 +28,6 @@ pub fn candidates(set: &RangeSet, cursor: Option<IpAddr>) -> impl Iterator<Item 
 pub fn first_within(set: &RangeSet, addresses: &[IpAddr]) -> Option<Assigned> {
     addresses.iter().find_map(|address| set.assign(*address))
 }
+
+#[cfg(test)]
+mod tests;

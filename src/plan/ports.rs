@@ -140,3 +140,6 @@ pub fn admit<'a>(
         _ => Admission::First { rank: front, displaced: rivals.first().map(|rival| rival.record) },
     }
 }
+
+#[cfg(test)]
+mod tests;

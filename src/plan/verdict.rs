@@ -186,3 +186,6 @@ fn judge_sandbox(sandbox: &SandboxFacts) -> (State, &'static str, String) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
