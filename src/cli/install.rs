@@ -1,7 +1,8 @@
 //! `allocnet install`, and what it shares with `uninstall`.
 
+use super::output;
 use crate::kernel::systemd;
-use crate::model::{EventKind, printable};
+use crate::model::EventKind;
 use crate::ops::Node;
 use crate::ops::install::{self, Change, DAEMON_UNIT, Folders, Plan, USUAL_BIN_DIR};
 use crate::plugin::ORIGINALS;
@@ -83,19 +84,13 @@ impl Report {
 
     pub fn print(&self, common: &Common, out: &mut impl Write) -> anyhow::Result<ExitCode> {
         if common.json {
-            writeln!(out, "{:#}", serde_json::to_value(self)?)?;
+            output::json(out, &serde_json::to_value(self)?)?;
         } else {
-            for line in self.changes.iter().chain(&self.notes) {
-                writeln!(out, "{}", printable(line))?;
-            }
-            out.flush()?;
-            for (level, lines) in [("warning", &self.warnings), ("error", &self.errors)] {
-                for line in lines {
-                    writeln!(io::stderr(), "allocnet: {level}: {}", printable(line))?;
-                }
-            }
+            self.changes.iter().chain(&self.notes).try_for_each(|text| output::line(out, text))?;
         }
-        Ok(if self.errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        out.flush()?;
+        self.warnings.iter().for_each(|warning| output::complain(&format!("warning: {warning}")));
+        Ok(super::finish(&self.errors))
     }
 }
 
@@ -116,7 +111,7 @@ fn describe(change: &Change, dry_run: bool) -> String {
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     let Arguments { drop_in, common } = arguments;
     // This fails, before anything is changed, on a kernel that allocnet cannot work with at all.
-    let node = Node::open()?;
+    let node = super::open_node()?;
     let folders = common.folders(&node)?;
     let _lock = common.lock(&folders)?;
     let mut report = Report::of_applying(install::plan_install(&folders, *drop_in)?, common.dry_run);

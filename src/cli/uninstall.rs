@@ -2,8 +2,8 @@
 
 use super::install::{Common, Report};
 use crate::model::listed;
+use crate::ops::install;
 use crate::ops::survey::Entry;
-use crate::ops::{Node, install};
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -21,7 +21,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     let Arguments { force, common } = arguments;
-    let node = Node::open()?;
+    let node = super::open_node()?;
     let folders = common.folders(&node)?;
     let _lock = if folders.bin.exists() { common.lock(&folders)? } else { None };
     let plan = install::plan_uninstall(&folders)?;
@@ -73,7 +73,7 @@ fn left_behind(dependents: &[Entry]) -> Vec<String> {
     };
     let consequences = [
         "These keep running, but nothing repairs their rules, and the reference plugins' CHECK fails for them.",
-        "The reference plugins' DEL leaves their port mappings, which then shadow new ones.",
+        "The reference plugins' DEL may fail for them, and leaves their port mappings to shadow new ones.",
         "After each has stopped, run `allocnet gc` from a copy of allocnet, or reboot.",
     ];
     let consequences = consequences.into_iter().filter(|_| !dependents.is_empty()).map(String::from);

@@ -15,7 +15,10 @@ pub const GC_UNIT: &str = "allocnet-gc.service";
 pub const DAEMON_UNIT: &str = "allocnet-daemon.service";
 pub const USUAL_BIN_DIR: &str = "/opt/cni/bin";
 
-const UNITS: &[(&str, &str)] = &[(GC_UNIT, include_str!("../../packaging/systemd/allocnet-gc.service"))];
+const UNITS: [(&str, &str); 2] = [
+    (GC_UNIT, include_str!("../../packaging/systemd/allocnet-gc.service")),
+    (DAEMON_UNIT, include_str!("../../packaging/systemd/allocnet-daemon.service")),
+];
 
 /// The folder of CNI plugins, and the folder in it that keeps the replaced ones.
 #[derive(Clone, Debug)]
@@ -165,29 +168,37 @@ fn plan_drop_in(plan: &mut Plan, folders: &Folders) -> Result<()> {
     Ok(())
 }
 
-/// The path as the first word of `ExecStart=`, if systemd can run it.
-fn unit_word(executable: &Path) -> Option<String> {
+/// The path as one word of a unit, if systemd can run a program there.
+fn unit_word(path: &Path) -> Option<String> {
     let is_refused = |c: char| c.is_control() || "\"'\\$".contains(c);
-    let word = executable.to_str().filter(|path| !path.contains(is_refused))?.replace('%', "%%");
+    let word = path.to_str().filter(|path| !path.contains(is_refused))?.replace('%', "%%");
     Some(if word.contains(' ') { format!("\"{word}\"") } else { word })
 }
 
+/// The unit's text for an executable in another folder than the usual one.
+fn relocated(unit: &str, folders: &Folders) -> Option<String> {
+    let (executable, bin) = (unit_word(&folders.executable())?, unit_word(&folders.bin)?);
+    let usual = format!("{USUAL_BIN_DIR}/{EXECUTABLE}");
+    let pieces: Vec<String> = unit.split(&usual).map(|piece| piece.replace(USUAL_BIN_DIR, &bin)).collect();
+    Some(pieces.join(&executable))
+}
+
 fn plan_units(plan: &mut Plan, folders: &Folders, executable_is_new: bool) -> Result<()> {
-    let word = unit_word(&folders.executable()).ok_or_else(|| {
+    let refusal = || {
         Error::InTheWay(format!(
             "systemd cannot run a program in {}; choose a --bin-dir of plain text without quotes, \\ or $",
             folders.bin.display()
         ))
-    })?;
+    };
     let (earlier, mut restart) = (plan.changes.len(), false);
-    for &(name, text) in UNITS {
+    for (name, text) in UNITS {
         let path = unit_path(name);
         let found = placement::inspect(&path)?;
         if found == Found::Link("/dev/null".into()) {
             plan.warnings.push(format!("{name} is masked, and stays so"));
             continue;
         }
-        let text = text.replace(&format!("{USUAL_BIN_DIR}/{EXECUTABLE}"), &word);
+        let text = relocated(text, folders).ok_or_else(refusal)?;
         let rewritten = plan.write(path.clone(), text.as_bytes(), 0o644)?;
         if name == DAEMON_UNIT {
             restart = found != Found::Nothing && (rewritten || executable_is_new);
@@ -254,7 +265,7 @@ pub fn plan_uninstall(folders: &Folders) -> Result<Plan> {
 fn plan_unit_removal(plan: &mut Plan, folders: &Folders) -> Result<()> {
     let Some(word) = unit_word(&folders.executable()) else { return Ok(()) };
     let start = format!("ExecStart={word} ");
-    for &(name, _) in UNITS {
+    for (name, _) in UNITS {
         let Found::File { bytes, .. } = placement::inspect(&unit_path(name))? else { continue };
         if String::from_utf8_lossy(&bytes).contains(&start) {
             plan.changes.extend(systemd::is_running().then(|| Change::Systemctl(vec!["stop", name])));

@@ -106,7 +106,8 @@ fn a_forced_uninstall_breaks_nothing_and_says_what_it_leaves() {
     assert_ne!(node.add(&network, &node.sandbox()).ipv4(), address);
 
     drop(server);
-    node.del(&network, &web).ok();
+    // The reference bridge plugin may report that it finds no masquerade rule of its own.
+    let _ = node.del(&network, &web);
     node.destroy(&web);
     node.gc();
     let next = node.sandbox().with_ports([tcp(8080, 80)]);

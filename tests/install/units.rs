@@ -4,6 +4,7 @@ use crate::support::{Outcome, allocnet_bin, command};
 use crate::{Host, assert_says};
 
 const GC: &str = "/etc/systemd/system/allocnet-gc.service";
+const DAEMON: &str = "/etc/systemd/system/allocnet-daemon.service";
 const WANTED: &str = "/etc/systemd/system/multi-user.target.wants";
 
 fn host_with_systemd() -> Host {
@@ -40,10 +41,21 @@ fn units_name_the_real_folder_and_only_gc_is_enabled() {
     assert_eq!(calls(&host, "install"), "daemon-reload\n");
     let start = format!("ExecStart=\"{}/allocnet\"", host.bin.display());
     assert_says(&host.node.read(GC), &[&format!("{start} gc\n")]);
+    let daemon = host.node.read(DAEMON);
+    assert_says(&daemon, &[&format!("{start} daemon\n")]);
+    assert!(!daemon.contains("/opt/cni/bin"), "{daemon}");
     assert_eq!(host.node.list(WANTED), ["allocnet-gc.service"]);
     assert_eq!(calls(&host, "install"), "");
+    host.age_executable();
+    assert_eq!(
+        calls(&host, "install"),
+        "try-restart allocnet-daemon.service\n"
+    );
 
-    assert_says(&calls(&host, "uninstall"), &["stop allocnet-gc", "reload"]);
+    assert_says(
+        &calls(&host, "uninstall"),
+        &["stop allocnet-daemon", "reload"],
+    );
     assert_eq!(host.node.sh("find /etc/systemd/system ! -type d"), "");
 }
 
