@@ -4,11 +4,13 @@ mod gc;
 mod history;
 mod install;
 mod leases;
+mod manual;
 mod output;
 mod ports;
 mod release;
 mod status;
 mod uninstall;
+mod validate;
 
 use crate::ops::Node;
 use clap::{Parser, Subcommand};
@@ -39,6 +41,10 @@ enum Command {
     Install(install::Arguments),
     /// Restore the original plugins and remove allocnet
     Uninstall(uninstall::Arguments),
+    /// Check network configs and the settings file
+    Validate(validate::Arguments),
+    #[command(hide = true)]
+    Manual(manual::Arguments),
 }
 
 pub fn run() -> ExitCode {
@@ -51,6 +57,8 @@ pub fn run() -> ExitCode {
         Command::Release(arguments) => release::run(&arguments, out),
         Command::Install(arguments) => install::run(&arguments, out),
         Command::Uninstall(arguments) => uninstall::run(&arguments, out),
+        Command::Validate(arguments) => validate::run(&arguments, out),
+        Command::Manual(arguments) => manual::run(&arguments),
     };
     let flushed = out.flush();
     status.and_then(|status| Ok(flushed.map(|()| status)?)).unwrap_or_else(|error| {

@@ -9,6 +9,8 @@ mod json;
 mod portmap;
 mod result;
 mod settings;
+mod spelling;
+pub mod validate;
 mod version;
 
 pub use args::{Args, Command, Environment};
