@@ -15,6 +15,14 @@ pub enum Plot {
     FlushRules,
 }
 
+/// An intended difference, by its name in the manual, and an aspect in which it shows.
+pub struct Difference {
+    pub name: &'static str,
+    pub aspect: &'static str,
+    /// Whether it shows with every release of the reference plugins.
+    pub always: bool,
+}
+
 pub struct Case {
     pub name: String,
     pub network: Network,
@@ -22,8 +30,7 @@ pub struct Case {
     /// A script that runs on the node first.
     pub setup: &'static str,
     pub plot: Plot,
-    /// The name of each intended difference, and the aspect in which it shows.
-    pub differences: Vec<(&'static str, &'static str)>,
+    pub differences: Vec<Difference>,
 }
 
 impl Case {
@@ -100,9 +107,26 @@ impl Case {
         Self { plot, ..self }
     }
 
-    pub fn differs(mut self, difference: &'static str, aspects: &[&'static str]) -> Self {
-        self.differences
-            .extend(aspects.iter().map(|&aspect| (difference, aspect)));
+    pub fn differs(self, name: &'static str, aspects: &[&'static str]) -> Self {
+        self.with_difference(name, aspects, true)
+    }
+
+    pub fn differs_from_some_releases(self, name: &'static str, aspects: &[&'static str]) -> Self {
+        self.with_difference(name, aspects, false)
+    }
+
+    fn with_difference(
+        mut self,
+        name: &'static str,
+        aspects: &[&'static str],
+        always: bool,
+    ) -> Self {
+        let difference = |&aspect| Difference {
+            name,
+            aspect,
+            always,
+        };
+        self.differences.extend(aspects.iter().map(difference));
         self
     }
 }

@@ -13,15 +13,13 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::thread;
 
-use case::Case;
+use case::{Case, Difference};
 use observe::{nothing_left, observe};
 use serde_json::Value;
 use support::Role;
 
 /// Differences that show in every case, which the comparison allows for by itself.
 const EVERYWHERE: [&str; 3] = ["error-codes", "failed-add", "veth-names"];
-/// allocnet matches a newer release than the oldest that the tests may be given.
-const OLDER_REFERENCE: &str = "newer-than-1.3.0";
 
 /// What is wrong with one case, if anything.
 fn faults(case: &Case) -> String {
@@ -46,11 +44,7 @@ fn faults(case: &Case) -> String {
 
     let mut faults = String::new();
     for aspect in &differing {
-        if !case
-            .differences
-            .iter()
-            .any(|(_, allowed)| allowed == aspect)
-        {
+        if !case.differences.iter().any(|known| known.aspect == *aspect) {
             let [ours, theirs] =
                 [&ours, &theirs].map(|seen| seen.get(aspect).unwrap_or(&Value::Null));
             let name = &case.name;
@@ -61,14 +55,14 @@ fn faults(case: &Case) -> String {
             .unwrap();
         }
     }
-    for (difference, aspect) in &case.differences {
-        if *difference != OLDER_REFERENCE && !differing.contains(aspect) {
-            writeln!(
-                faults,
-                "{}: {difference} does not show in {aspect}",
-                case.name
-            )
-            .unwrap();
+    for Difference {
+        name,
+        aspect,
+        always,
+    } in &case.differences
+    {
+        if *always && !differing.contains(aspect) {
+            writeln!(faults, "{}: {name} does not show in {aspect}", case.name).unwrap();
         }
     }
     faults
@@ -121,7 +115,7 @@ fn the_manual_explains_exactly_the_differences_that_show() {
         .collect();
 
     let named = all_cases().into_iter().flat_map(|case| case.differences);
-    let shown: BTreeSet<_> = named.map(|(name, _)| name).chain(EVERYWHERE).collect();
+    let shown: BTreeSet<_> = named.map(|known| known.name).chain(EVERYWHERE).collect();
 
     assert_eq!(explained, shown);
 }

@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::OLDER_REFERENCE;
 use crate::case::{Case, Plot};
 use crate::support::{HOST_V4, Network, on, tcp, udp};
 
+const OLDER_REFERENCE: &str = "newer-than-1.3.0";
 const V4: &str = "10.9.0.0/24";
 const V6: &str = "fd00:9::/64";
 
@@ -28,7 +28,7 @@ pub fn versions() -> Vec<Case> {
         ] {
             let case = case.header("cniVersion", version.clone());
             cases.push(match version.as_str() {
-                Some("1.1.0") => case.differs(OLDER_REFERENCE, &["add"]),
+                Some("1.1.0") => case.differs_from_some_releases(OLDER_REFERENCE, &["add"]),
                 _ => case,
             });
         }
@@ -53,7 +53,7 @@ pub fn bridge_keys() -> Vec<Case> {
         Case::bridge(json!({"isDefaultGateway": true, "ipam": routed(json!([{"dst": "0.0.0.0/0"}]))})).differs("repeated-route", &["add"]),
         Case::bridge(json!({"ipam": routed(json!([{"dst": "10.1.0.0/16"}, {"dst": "10.2.0.0/16", "gw": "10.9.0.9"}]))})),
         Case::bridge(json!({"ipam": routed(json!([{"dst": "10.1.0.0/16", "priority": 5, "table": 7, "scope": 0, "mtu": 1300, "advmss": 1200}]))}))
-            .differs(OLDER_REFERENCE, &["result", "routes"]),
+            .differs_from_some_releases(OLDER_REFERENCE, &["result"]).differs("route-attributes", &["routes"]).differs_from_some_releases("route-attributes", &["check"]),
         Case::bridge(json!({"isGateway": true, "forceAddress": true})).setup(occupied),
         Case::bridge(json!({"isGateway": true, "forceAddress": false})).setup(occupied),
         Case::bridge(json!({"mtu": 1400})),
@@ -65,9 +65,9 @@ pub fn bridge_keys() -> Vec<Case> {
         Case::bridge(json!({"enabledad": true, "ipam": dual_stack})),
         Case::bridge(json!({"vlan": 10, "preserveDefaultVlan": false})),
         Case::bridge(json!({"vlanTrunk": [{"id": 10}], "ipam": {}})),
-        Case::bridge(json!({"portIsolation": true})).differs(OLDER_REFERENCE, &["host links"]),
+        Case::bridge(json!({"portIsolation": true})).differs_from_some_releases(OLDER_REFERENCE, &["host links"]),
         Case::bridge(json!({"ipam": {}})).differs("layer-2-check", &["check"]),
-        Case::bridge(json!({"ipam": {}, "disableContainerInterface": true})).differs("layer-2-check", &["check"]).differs(OLDER_REFERENCE, &["sandbox links"]),
+        Case::bridge(json!({"ipam": {}, "disableContainerInterface": true})).differs("layer-2-check", &["check"]).differs_from_some_releases(OLDER_REFERENCE, &["sandbox links"]),
         Case::bridge(json!({"ipam": {"type": "static", "addresses": [{"address": "10.9.0.5/24"}]}, "isGateway": true})),
         Case::bridge(json!({"dns": {"nameservers": ["10.9.0.53"], "domain": "lab", "search": ["a"], "options": ["b"]}})),
         Case::bridge(json!({})).args("IgnoreUnknown=1;MAC=02:00:00:00:00:0a"),
@@ -136,17 +136,17 @@ pub fn chained_keys() -> Vec<Case> {
         nomad().ports(json!([])),
         chain(json!({"ipMasq": false})),
         chain(json!({"ipMasqBackend": "iptables", "markMasqBit": 5})).key("portmap", "backend", json!("iptables")),
-        chain(json!({"masqAll": true})).differs(OLDER_REFERENCE, &["traffic"]),
+        chain(json!({"masqAll": true})).differs_from_some_releases(OLDER_REFERENCE, &["traffic"]),
         chain(json!({"snat": false})).plot(Plot::Check),
         chain(json!({"ingressPolicy": "same-bridge", "iptablesAdminChainName": "SITE", "firewalldZone": "work"})),
-        chain(json!({"ingressPolicy": "isolated"})).differs(OLDER_REFERENCE, &["add"]),
+        chain(json!({"ingressPolicy": "isolated"})).differs_from_some_releases(OLDER_REFERENCE, &["add"]).differs_from_some_releases("isolated-ports", &["host links"]),
         chain(json!({"conditionsV4": ["-s", "192.0.2.0/24"]})).plot(Plot::Check).differs("iptables-syntax", &["add"]),
         chain(json!({"conditionsV6": ["-s", "2001:db8::/32"]})).plot(Plot::Check).differs("iptables-syntax", &["add"]),
         chain(json!({"externalSetMarkChain": "SITE"})).setup("iptables -t nat -N SITE").plot(Plot::Check).differs("iptables-syntax", &["add"]),
         chain(json!({"reservedPorts": "8080"})).differs("new-keys", &["add"]),
         nomad().ports(json!([tcp(8080, 80), tcp(8080, 81)])).differs("port-collision", &["add"]),
         Case::chain("lost namespace", json!({})).plot(Plot::LoseNamespace).differs("thorough-del", &["left"]),
-        Case::chain("flushed rules", json!({})).plot(Plot::FlushRules).differs("check-repairs", &["check"]).differs("thorough-del", &["del"]),
+        Case::chain("flushed rules", json!({})).plot(Plot::FlushRules).differs("check-repairs", &["check"]).differs_from_some_releases("thorough-del", &["del"]),
     ]
 }
 

@@ -71,6 +71,21 @@ fn del_needs_no_check_no_cache_and_no_namespace() {
 }
 
 #[test]
+fn their_legacy_iptables_rules_go_at_del_and_gc() {
+    let (node, reference) = nomad_node(Role::Reference);
+    node.use_legacy_iptables();
+    let deleted = node.workload(&reference, "deleted", [tcp(8080, 80)]);
+    let (lost, addresses) = node.lose(node.workload(&reference, "lost", [tcp(8081, 80)]));
+    node.sh(&format!("touch -d '-1 hour' {CLAIMS}/*"));
+    assert_has(&node.rules(), &[&deleted.id, &lost.id]);
+
+    node.del(&switched(&reference), &deleted).ok();
+    assert_no_reference_rules(&node, &deleted, &[deleted.ipv4()]);
+    node.gc();
+    assert_no_reference_rules(&node, &lost, &addresses);
+}
+
+#[test]
 fn gc_removes_their_rules_under_any_network_name() {
     let node = Node::boot();
     let reference = Network::nomad(Role::Reference)

@@ -84,3 +84,23 @@ fn a_log_that_cannot_be_written_fails_nothing(role: Role) {
 
     node.assert_empty();
 }
+
+#[test]
+fn the_event_log_stays_bounded() {
+    let (node, network) = nomad_node(Role::Native);
+    let log = "/var/lib/allocnet/events.jsonl";
+    node.add(&network, &node.sandbox()).ok();
+
+    for _ in 0..4 {
+        node.sh(&format!(
+            r#"yes "$(tail -n 1 {log})" | head -c 4M >>{log}; echo >>{log}"#
+        ));
+        let web = node.workload(&network, "web", []);
+        node.check(&network, &web).ok();
+        node.del(&network, &web).ok();
+        assert_has(&node.events(), &[&web.id]);
+    }
+
+    let size = node.sh("cat /var/lib/allocnet/events* | wc -c");
+    assert!(size.trim().parse::<u64>().unwrap() < 9 << 20, "{size}");
+}

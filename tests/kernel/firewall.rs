@@ -59,13 +59,7 @@ fn traffic_passes_a_drop_policy_of_iptables_nft(role: Role) {
 
 fn traffic_passes_a_drop_policy_of_iptables_legacy(role: Role) {
     let (node, network) = dual_stack_node(role);
-    // As `update-alternatives` does, in the node's own /etc.
-    node.sh(
-        "for tool in iptables ip6tables; do for part in '' -save -restore; do
-                 ln -sf /usr/sbin/$tool-legacy$part /etc/alternatives/$tool$part
-             done; done",
-    );
-    assert_has(&node.sh("iptables --version"), &["legacy"]);
+    node.use_legacy_iptables();
     passes_a_drop_policy(&node, &network);
 }
 

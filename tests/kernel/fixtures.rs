@@ -92,7 +92,7 @@ impl Node {
             .clone()
     }
 
-    /// All rules of the nftables back end, iptables' own included.
+    /// All rules of nftables and iptables.
     pub fn rules(&self) -> String {
         self.sh("nft --stateless list ruleset; iptables-save; ip6tables-save")
     }
@@ -126,6 +126,17 @@ impl Node {
         assert_eq!(self.list(RECORDS), [""; 0], "records");
         assert_eq!(self.veths(), [""; 0], "veths");
         assert!(self.claims().is_empty(), "claims: {:?}", self.claims());
+    }
+
+    /// As `update-alternatives` does, on a copy of its folder that any user may change.
+    pub fn use_legacy_iptables(&self) {
+        self.sh(
+            "cp -RP /etc/alternatives /run; mount --bind /run/alternatives /etc/alternatives
+                 for tool in iptables ip6tables; do for part in '' -save -restore; do
+                     ln -sf /usr/sbin/$tool-legacy$part /etc/alternatives/$tool$part
+                 done; done",
+        );
+        assert_has(&self.sh("iptables --version"), &["legacy"]);
     }
 
     /// Puts a shell script among the plugins of `network`, under the name `kind`.

@@ -122,3 +122,19 @@ fn an_empty_cache_entry_stops_nothing() {
 
     assert_eq!(ids(&node.gc()["freed"]), [&web.id]);
 }
+
+#[test]
+fn a_claim_from_just_before_the_boot_needs_no_waiting() {
+    let node = Node::boot();
+    node.write(&format!("{CLAIMS}/10.9.0.2"), "before-boot\r\neth0");
+    node.sh(&format!("touch -d '-3 seconds' {CLAIMS}/*"));
+    // In this time namespace the kernel has been up for under a second.
+    let just_booted =
+        r#"exec unshare --time --fork --boottime="-$(cut -d. -f1 /proc/uptime)" "$@""#;
+    let mut gc = command(allocnet_bin());
+    gc.args(["gc", "--json"]);
+
+    let report = node.run(&mut wrapped(&["sh", "-c", just_booted, "sh"], &gc));
+
+    assert_eq!(ids(&report.success().json()["freed"]), ["before-boot"]);
+}

@@ -1,5 +1,11 @@
 //! Only proof of death frees anything.
 
+use std::fs::File;
+use std::io::stdin;
+use std::{env, thread};
+
+use nix::sched::{CloneFlags, setns};
+
 use crate::fixtures::*;
 
 /// A new /proc would show the machine's boot ID instead of the node's.
@@ -206,4 +212,56 @@ fn a_blind_gc_frees_no_claim_of_the_reference_plugins() {
         let gc = gc_under(&node, wrapper);
         assert_eq!(node.claims(), [web.ipv4()], "{gc:#?}");
     }
+}
+
+/// The test starts itself again on the node, as the process that has such a thread.
+#[test]
+fn one_thread_of_a_process_keeps_a_sandbox_alive() {
+    const ENTER: &str = "ALLOCNET_TEST_THREAD_ENTERS";
+    if let Some(path) = env::var_os(ENTER) {
+        let visitor = thread::spawn(|| {
+            setns(File::open(path).unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
+            File::create("/run/entered").unwrap();
+            stdin().read_line(&mut String::new())
+        });
+        visitor.join().unwrap().unwrap();
+        return;
+    }
+    let node = Node::boot();
+    let web = node.sandbox();
+    node.add(&macvlan_network(), &web).ok();
+    let mut again = command(env::current_exe().unwrap());
+    again.args(["--exact", thread::current().name().unwrap()]);
+    let process = node.spawn(again.env(ENTER, &web.path));
+    wait_until("the thread is inside", || node.exists("/run/entered"));
+    node.unlink(&web);
+
+    assert_kept(&node, &web, "live");
+    process.finish().ok();
+    assert_eq!(ids(&node.gc()["freed"]), [&web.id]);
+}
+
+#[test]
+fn an_operation_in_progress_keeps_a_lease_alive() {
+    let node = Node::boot();
+    let mut network = Network::nomad(Role::Native).with(json!({"ipam": {"type": "slow"}}));
+    let script = r#"cat >/dev/null
+        if [ "$CNI_COMMAND" = ADD ]; then
+            echo '{"cniVersion":"0.4.0","ips":[{"version":"4","address":"10.9.0.5/24"}]}'
+        elif mkdir /run/waiting; then
+            cat /run/release
+        fi"#;
+    node.stub_plugin(&mut network, "slow", script);
+    node.sh("mkfifo /run/release");
+    let (web, _) = node.lose(node.workload(&network, "web", []));
+    let mut del = node.plugin_command(&network, "allocnet", "DEL", &web);
+    let stdin = first_stdin(&network, &web).to_string();
+    let del = node.spawn(&mut del).feed(stdin.as_bytes());
+    wait_until("DEL waits for its IPAM", || node.exists("/run/waiting"));
+
+    assert_kept(&node, &web, "live");
+
+    node.sh(": >/run/release");
+    del.finish().ok();
+    node.assert_empty();
 }

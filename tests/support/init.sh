@@ -12,7 +12,7 @@ mount -n -t tmpfs -o mode=755 tmpfs /run
 mkdir -p /run/netns /run/node/etc /run/node/work "$disk/var-lib" "$disk/etc-allocnet"
 mount -n --bind "$disk/var-lib" /var/lib
 
-# /etc is writable and forgets at a reboot, except for /etc/allocnet.
+# /etc forgets at a reboot, except for /etc/allocnet. Only the real root can write in its folders.
 if ! mount -n -t overlay -o lowerdir=/etc,upperdir=/run/node/etc,workdir=/run/node/work overlay /etc 2>/dev/null; then
     cp -a /etc/. /run/node/etc 2>/dev/null || true # Some files are for the real root only.
     mount -n --bind /run/node/etc /etc

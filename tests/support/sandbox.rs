@@ -124,7 +124,11 @@ impl Node {
 
     /// Starts an idle process, named `sleep`, in the sandbox.
     pub fn start_task(&self, sandbox: &Sandbox) -> Process {
-        self.inside(sandbox).spawn(command("sleep").arg("86400"))
+        let task = self.inside(sandbox).spawn(command("sleep").arg("86400"));
+        // The kernel lets the parent go on before it renames the child.
+        let name = format!("/proc/{}/comm", task.pid());
+        wait_until("the task has its name", || self.read(&name) == "sleep\n");
+        task
     }
 
     #[track_caller]

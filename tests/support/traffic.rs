@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::{Netns, PATIENCE};
+use super::{Netns, PATIENCE, wait_until};
 
 /// How long to wait for an answer that should not come. Too short a wait cannot fail a test.
 pub const SILENCE: Duration = Duration::from_millis(250);
@@ -73,9 +73,14 @@ impl Netns<'_> {
 
     pub fn serve_on(&self, address: IpAddr, port: u16, name: &str) -> Server {
         let local = SocketAddr::new(address, port);
-        let (tcp, udp) = self
-            .enter(|| io::Result::Ok((TcpListener::bind(local)?, UdpSocket::bind(local)?)))
-            .unwrap_or_else(|error| panic!("cannot listen on {local}: {error}"));
+        let bind = || io::Result::Ok((TcpListener::bind(local)?, UdpSocket::bind(local)?));
+        // A child that another test is starting can hold a dropped server's sockets for a moment.
+        let mut sockets = None;
+        wait_until(&format!("{local} can be bound"), || {
+            sockets = self.enter(bind).ok();
+            sockets.is_some()
+        });
+        let (tcp, udp) = sockets.unwrap();
         let (stopped, stop) = io::pipe().unwrap();
         let name = name.to_owned();
         let thread = thread::spawn(move || answer_until_stopped(&name, &tcp, &udp, &stopped));
