@@ -37,7 +37,10 @@ pub struct Point {
 fn changes_state(call: &str, line: &str) -> bool {
     match call {
         "open" | "openat" => line.contains("O_CREAT") || line.contains("O_TRUNC"),
-        "sendto" | "sendmsg" => !line.contains("_GET") && !line.contains("SOCK_DIAG"),
+        // A netlink request for a change asks for an acknowledgement, and a question does not.
+        "sendto" | "sendmsg" if line.contains("nlmsg_type") => {
+            line.contains("NLM_F_ACK") || line.contains("BATCH_BEGIN")
+        }
         // Starting iptables is a change, and starting a thread is none.
         "clone" | "clone3" => !line.contains("CLONE_THREAD"),
         _ => true,

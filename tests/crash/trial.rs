@@ -115,9 +115,14 @@ impl Stage {
 
     fn collect(&self, victim: &mut Victim) {
         if victim.has_sandbox() {
-            let leased = self.leased(victim);
-            assert_eq!(self.node.gc()["freed"], json!([]), "gc freed the living");
-            assert_eq!(self.leased(victim), leased, "gc changed a live lease");
+            // A returning alloc's lease is its lost sandbox's until ADD has moved it over.
+            let is_live = self.scene != Scene::ReturningAdd;
+            let before = is_live.then(|| self.leased(victim));
+            let (freed, leased) = (self.node.gc()["freed"].take(), self.leased(victim));
+            if let Some(before) = before {
+                assert_eq!(freed, json!([]), "gc freed the living");
+                assert_eq!(leased, before, "gc changed a live lease");
+            }
             self.assert_is_claimed(victim, &leased);
             self.assert_bystander_answers();
             self.lose(victim);
