@@ -90,6 +90,7 @@ fn serve(drop_in: Option<Role>, version: &mut Version) -> ops::Result<Option<Val
             Settings::default()
         }
     };
+    let node = Node::open()?;
     let spec = match config.spec(&environment.path, &environment.args, &settings) {
         Ok(spec) => spec,
         Err(cni::Error::Unsupported { .. })
@@ -98,14 +99,24 @@ fn serve(drop_in: Option<Role>, version: &mut Version) -> ops::Result<Option<Val
             return hand_over(&input);
         }
         Err(_) if command == Command::Del => Spec::default(),
+        // A config that has changed under a healthy alloc must not cost it its namespace.
+        Err(error) if command == Command::Check => {
+            let recorded =
+                ops::check::recorded_spec(&node, &key(&environment, &config)?, config.role.sections());
+            recorded.inspect(|_| warn(&error.to_string())).ok_or(error)?
+        }
         Err(error) => return Err(error.into()),
     };
-    let node = Node::open()?;
     let outcome = dispatch(&node, &environment, &config, spec);
     for event in node.take_events().iter().filter(|event| event.kind == EventKind::Warned) {
         warn(&event.reason);
     }
     Ok(outcome?.map(|outcome| outcome.render(config.version)))
+}
+
+fn key(environment: &Environment, config: &Config) -> cni::Result<Key> {
+    let key = Key::new(&config.name, &environment.id, &environment.ifname);
+    key.map_err(|problem| cni::Error::Environment { variable: "CNI_CONTAINERID", problem })
 }
 
 fn dispatch(
@@ -130,9 +141,9 @@ fn dispatch(
         Command::Status => return ops::verbs::status(node, &config.name, &spec).map(|()| None),
         _ => {}
     }
-    let key = Key::new(&config.name, &environment.id, &environment.ifname);
+
     let call = Call {
-        key: key.map_err(|problem| cni::Error::Environment { variable: "CNI_CONTAINERID", problem })?,
+        key: key(environment, config)?,
         netns: environment.netns.clone().into(),
         allow_own_netns: environment.allow_own_netns,
         labels: Args::parse(&environment.args).labels(),

@@ -1,10 +1,17 @@
 //! iptables, in both of its back ends. Its tables are written only through its own programs,
 //! which reject a table that holds a native nftables rule.
 
+use super::netlink::array;
 use super::nft::{Netfilter, Place};
 use super::{Result, Step, programs};
 use crate::model::Family;
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use std::collections::BTreeSet;
 use std::io;
+use std::iter::{repeat, repeat_with};
+use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -65,6 +72,48 @@ impl Iptables {
     fn command(self, verb: &str) -> Result<Command> {
         let missing = || io::Error::other("it is not in PATH; install iptables");
         self.program(verb).map(Command::new).ok_or_else(missing).step(|| format!("run iptables-{verb}"))
+    }
+
+    /// The comments in a legacy table that start with `prefix`, read from the kernel's own copy.
+    pub fn legacy_comments(self, prefix: &str) -> Result<BTreeSet<String>> {
+        // The layouts are `struct ipt_getinfo` and `struct ipt_get_entries`, which start with the
+        // table's name in 32 bytes. IPv6's are the same.
+        const GET_INFO: i32 = 64;
+        const GET_ENTRIES: i32 = 65;
+        let read = || -> io::Result<Vec<u8>> {
+            let (domain, level) =
+                self.family.pick((AddressFamily::Inet, libc::SOL_IP), (AddressFamily::Inet6, libc::SOL_IPV6));
+            let socket = socket(domain, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+            let ask = |option: i32, after_name: &[u8], length: usize| {
+                let name = self.table.bytes().chain(repeat(0)).take(32);
+                let mut buffer: Vec<u8> =
+                    name.chain(after_name.iter().copied()).chain(repeat(0)).take(length).collect();
+                let mut length = buffer.len() as libc::socklen_t;
+                // SAFETY: the pointers lead to live locals, and `length` is the size of `buffer`.
+                let status = unsafe {
+                    libc::getsockopt(
+                        socket.as_raw_fd(),
+                        level,
+                        option,
+                        buffer.as_mut_ptr().cast(),
+                        &raw mut length,
+                    )
+                };
+                Errno::result(status).map(|_| buffer)
+            };
+            let entries = || {
+                let size: [u8; 4] = array(&ask(GET_INFO, &[], 84)?, 80).unwrap_or_default();
+                ask(GET_ENTRIES, &size, 40 + u32::from_ne_bytes(size) as usize)
+            };
+            // EAGAIN says that the table was replaced between the two questions.
+            Ok(repeat_with(entries)
+                .take(20)
+                .find(|read| *read != Err(Errno::EAGAIN))
+                .unwrap_or(Err(Errno::EAGAIN))?)
+        };
+        let entries = read().step(|| format!("read the iptables-legacy table {}", self.table))?;
+        let strings = entries.split(|byte| *byte == 0).filter(|text| text.starts_with(prefix.as_bytes()));
+        Ok(strings.map(|text| String::from_utf8_lossy(text).into()).collect())
     }
 
     pub fn save(self) -> Result<String> {

@@ -205,6 +205,16 @@ impl Record {
         self.link.as_ref().filter(|link| !link.passive)
     }
 
+    /// Whether allocnet itself gave the addresses or made the interface.
+    pub fn is_own_attachment(&self) -> bool {
+        self.active_link().is_some() || self.lease.as_ref().is_some_and(|lease| !lease.passive)
+    }
+
+    /// Whether the reference plugins may have rules for it.
+    pub fn may_have_leftovers(&self) -> bool {
+        self.from_reference || self.active_link().is_none()
+    }
+
     pub fn active_ports(&self) -> Option<&Ports> {
         self.ports.as_ref().filter(|ports| !ports.passive)
     }

@@ -15,7 +15,8 @@ use crate::plan::addressing;
 use crate::rules::elements::Element;
 use crate::store::claims::{Claim, Pool};
 use crate::store::{Lock, Scope, Stored, libcni};
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -97,6 +98,12 @@ struct Traces {
     labels: Labels,
 }
 
+impl Traces {
+    fn expected(&self) -> BTreeSet<IpAddr> {
+        self.addresses.iter().map(Assigned::ip).chain(self.claims.iter().map(|claim| claim.address)).collect()
+    }
+}
+
 /// Gives a record to every attachment on the host that exists and has none. `data_dirs` adds to
 /// the usual folders of claims.
 pub fn import(node: &Node, _import: &Lock, data_dirs: impl IntoIterator<Item = PathBuf>) -> Result<()> {
@@ -150,6 +157,16 @@ pub fn import(node: &Node, _import: &Lock, data_dirs: impl IntoIterator<Item = P
             failures.note(recover::rebuild(node, &lock, &observer, &elements, key, veth));
         }
     }
+    let mut namers: HashMap<IpAddr, usize> = HashMap::new();
+    let recorded = node
+        .current_records()?
+        .iter()
+        .flat_map(Record::addresses)
+        .map(|address| address.ip())
+        .collect::<Vec<_>>();
+    for address in traces.values().flat_map(Traces::expected).chain(recorded) {
+        *namers.entry(address).or_default() += 1;
+    }
     let uncached: Vec<&Key> =
         traces.iter().filter(|(_, traces)| traces.mappings.is_none()).map(|(key, _)| key).collect();
     let mut in_rules = failures.note(leftovers::mappings(node, &uncached)).unwrap_or_default();
@@ -157,10 +174,12 @@ pub fn import(node: &Node, _import: &Lock, data_dirs: impl IntoIterator<Item = P
         traces.mappings = traces.mappings.or(in_rules.remove(&key));
         let mut adopt = || -> Result<()> {
             if let Some(_lock) = unrecorded(&key)?
-                && let Some(sandbox) = find_sandbox(&observer, &key, &traces)?
+                && let Some((sandbox, named)) = find_sandbox(&observer, &key, &traces, &namers)?
                 && let Some(record) = describe(node, &pools, &key, &sandbox, &traces.addresses)?
             {
-                let record = Record { labels: std::mem::take(&mut traces.labels), ..record };
+                // An address alone is too little proof to delete a veth by.
+                let link = record.link.filter(|_| named);
+                let record = Record { labels: std::mem::take(&mut traces.labels), link, ..record };
                 save(node, record, traces.mappings.take().unwrap_or_default(), &elements)?;
             }
             Ok(())
@@ -172,14 +191,15 @@ pub fn import(node: &Node, _import: &Lock, data_dirs: impl IntoIterator<Item = P
     Ok(())
 }
 
-/// The sandbox whose interface has the traced addresses.
-fn find_sandbox(observer: &Observer, key: &Key, traces: &Traces) -> Result<Option<Sandbox>> {
-    let expected: Vec<_> = traces
-        .addresses
-        .iter()
-        .map(Assigned::ip)
-        .chain(traces.claims.iter().map(|claim| claim.address))
-        .collect();
+/// The sandbox whose interface has the traced addresses, and whether a name led to it. `namers`
+/// counts the attachments that name each address.
+fn find_sandbox(
+    observer: &Observer,
+    key: &Key,
+    traces: &Traces,
+    namers: &HashMap<IpAddr, usize>,
+) -> Result<Option<(Sandbox, bool)>> {
+    let expected = traces.expected();
     let matches = |sandbox: &Sandbox| -> Result<bool> {
         let Some(inner) = sandbox.net.device(key.ifname())? else { return Ok(false) };
         Ok(expected.is_empty()
@@ -189,17 +209,16 @@ fn find_sandbox(observer: &Observer, key: &Key, traces: &Traces) -> Result<Optio
         if let Some(sandbox) = Sandbox::open(&path)?
             && matches(&sandbox)?
         {
-            return Ok(Some(sandbox));
+            return Ok(Some((sandbox, true)));
         }
     }
-    // Only a claim vouches for an address: a cache entry may be stale, and its address another's.
-    match traces
-        .claims
-        .first()
-        .and_then(|claim| observer.census().in_sandboxes.get(&claim.address))
-        .map(Vec::as_slice)
-    {
-        Some([only]) => Ok(observer.open(only)?.filter(|sandbox| matches(sandbox).unwrap_or(false))),
+    // A leaked claim or cache entry may name an address that is somebody else's by now.
+    let claim = traces.claims.first().filter(|claim| namers.get(&claim.address) == Some(&1));
+    match claim.and_then(|claim| observer.census().in_sandboxes.get(&claim.address)).map(Vec::as_slice) {
+        Some([only]) => Ok(observer
+            .open(only)?
+            .filter(|sandbox| matches(sandbox).unwrap_or(false))
+            .map(|sandbox| (sandbox, false))),
         _ => Ok(None),
     }
 }
@@ -342,8 +361,9 @@ pub fn from_call(
     {
         return Ok(None);
     }
-    let mappings = leftovers::mappings(node, &[&call.key])?.into_values().flatten().collect();
-    save(node, record.clone(), mappings, &[]).or_else(|error| {
+    let mappings =
+        leftovers::mappings(node, &[&call.key]).map(|found| found.into_values().flatten().collect());
+    mappings.and_then(|mappings| save(node, record.clone(), mappings, &[])).or_else(|error| {
         node.warn(&record, error.to_string());
         Ok(Some(record.without(Sections::PORTS)))
     })

@@ -114,7 +114,9 @@ fn prepare(node: &Node, lock: &Lock, call: &Call, sandbox: Option<&Sandbox>) -> 
     if let Some(sandbox) = sandbox.filter(|_| spec.link.is_some())
         && let Some(inner) = sandbox.net.device(key.ifname())?
     {
-        if found.as_ref().is_none_or(|record| !node.is_current(record)) {
+        if found.as_ref().is_none_or(|record| {
+            !node.is_current(record) || (record.link.is_none() && !record.is_own_attachment())
+        }) {
             found =
                 adopt::from_call(node, lock, call, spec.pool().map(|pool| pool.data_dir.clone()), sandbox)?
                     .or(found);
@@ -152,11 +154,15 @@ fn prepare(node: &Node, lock: &Lock, call: &Call, sandbox: Option<&Sandbox>) -> 
         return fresh(Start::Returning);
     }
     // The role that made the interface or the lease says which sandbox this is.
-    let decides = spec.sections().lease || record.owned().is_none();
+    let decides = spec.sections().lease || !record.is_own_attachment();
     let same = record.sandbox.as_ref().map(|id| id.cookie) == id.as_ref().map(|id| id.cookie);
     if same || !decides || id.is_none() {
         record.sandbox = if same { id } else { record.sandbox };
-        let existing = record.sections();
+        if spec.link.is_some() && veth::host_end(node, &record)?.is_none() {
+            rename_veth(&mut record);
+        }
+        // The addresses on an existing link are in use, whichever section comes to hold them.
+        let existing = Sections { lease: record.owned().is_some(), ..record.sections() };
         return Ok((record, Start::Continuing(existing)));
     }
 
@@ -189,9 +195,16 @@ fn prepare(node: &Node, lock: &Lock, call: &Call, sandbox: Option<&Sandbox>) -> 
     });
     record.sandbox = id;
     record.host = node.host;
-    record.link.iter_mut().for_each(|link| (link.veth, link.veth_index) = (key.veth(), None));
+    rename_veth(&mut record);
     node.store.save(&record)?;
     Ok((record, Start::Returning))
+}
+
+/// The next veth gets allocnet's own name, whatever the last one had.
+fn rename_veth(record: &mut Record) {
+    if let Some(link) = &mut record.link {
+        (link.veth, link.veth_index) = (record.key.veth(), None);
+    }
 }
 
 /// Cuts the old sandbox off, unless a task still runs in it.
@@ -321,6 +334,7 @@ fn from_delegate(
     };
     match record.active_link().filter(|link| link.delegate.is_some()) {
         Some(link) if !link.addresses.is_empty() => {
+            lease::take_delegated(node, &call.key, &spec.bridge, &link.addresses)?;
             let ips = link.addresses.iter().map(|assigned| (*assigned, None)).collect();
             return Ok(Outcome {
                 interfaces: Vec::new(),

@@ -8,7 +8,26 @@ use crate::plan::addressing::displaces;
 use crate::store::{Lock, Network};
 use ipnetwork::IpNetwork;
 use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
+
+const ADDED_NOTE: &str = "gateways";
+
+/// The gateways that allocnet itself added in this boot, by interface. Only those are retired: a
+/// config may also name the host's own address as its gateway.
+#[derive(Debug, Serialize, Deserialize)]
+struct Added {
+    boot: String,
+    gateways: BTreeSet<(String, IpNetwork)>,
+}
+
+impl Added {
+    fn read(node: &Node) -> Result<Self> {
+        let noted = node.store.note::<Self>(ADDED_NOTE)?.filter(|noted| noted.boot == node.boot);
+        Ok(noted.unwrap_or_else(|| Self { boot: node.boot.clone(), gateways: BTreeSet::new() }))
+    }
+}
 
 /// An address that differs by boot and host, so that hosts on one segment never share it.
 pub fn mac(node: &Node, key: &Key, purpose: &str) -> Mac {
@@ -165,6 +184,10 @@ pub fn ensure_gateways(
         }
         remove_gateway(node, &device, *existing, "forceAddress replaces it")?;
     }
+    let mut added = Added::read(node)?;
+    added.gateways.extend(missing.iter().map(|gateway| (device.name.clone(), *gateway)));
+    // Without the note, the gateway only stays for longer than it must.
+    drop(node.store.save_note(ADDED_NOTE, &added));
     for gateway in missing {
         if gateway.is_ipv6() {
             Sysctl::of(Family::V6, &device.name, "disable_ipv6").ensure(false)?;
@@ -238,7 +261,10 @@ fn retire(
         return Ok(());
     };
     let present = addresses_of(node, &device)?;
-    for gateway in gateways.iter().filter(|gateway| present.contains(gateway)) {
+    let added = Added::read(node)?.gateways;
+    let is_ours =
+        |gateway: &&IpNetwork| present.contains(gateway) && added.contains(&(device.name.clone(), **gateway));
+    for gateway in gateways.iter().filter(is_ours) {
         if !is_configured(node, *gateway, Some(network))? && !is_in_use(node, &bridge, *gateway, leaving)? {
             remove_gateway(node, &device, *gateway, "its subnet was replaced, and its last lease has ended")?;
         }

@@ -9,7 +9,9 @@ use super::{
 };
 use crate::cni::Outcome;
 use crate::kernel::{Device, Sandbox};
-use crate::model::{Assigned, Event, EventKind, Ipam, Link, Record, Sections, subnet_of};
+use crate::model::{
+    Assigned, Event, EventKind, Ipam, Key, Link, LinkSpec, Record, Sections, Spec, subnet_of,
+};
 use crate::store::{Lock, Scope};
 
 pub fn check(node: &Node, call: &Call) -> Result<()> {
@@ -48,12 +50,18 @@ pub fn check(node: &Node, call: &Call) -> Result<()> {
     Ok(())
 }
 
+/// What the attachment was made with, for a CHECK whose config is no longer valid.
+pub fn recorded_spec(node: &Node, key: &Key, sections: Sections) -> Option<Spec> {
+    let record = node.store.load(key).ok()?.record().filter(|record| node.is_current(record))?;
+    Some(Spec { link: record.link.filter(|_| sections.link).map(|link| link.spec), ..Spec::default() })
+}
+
 /// The sandbox's end of the veth, and the host's.
 fn find_ends(node: &Node, call: &Call, sandbox: &Sandbox) -> Result<(Device, Device)> {
     let name = call.key.ifname();
     let inner = sandbox.net.device(name)?.ok_or_else(|| call.wrong(&format!("has no interface {name}")))?;
     let outer = veth::peer_of(node, sandbox, &inner)?;
-    let owner = outer.as_ref().and_then(|outer| crate::model::Key::from_alias(outer.alias.as_ref()?));
+    let owner = outer.as_ref().and_then(|outer| Key::from_alias(outer.alias.as_ref()?));
     match outer.filter(|_| owner.is_none_or(|owner| owner == call.key)) {
         Some(outer) => Ok((inner, outer)),
         None => Err(call.wrong(&format!("has an interface {name} that is not this attachment's veth"))),
@@ -162,7 +170,7 @@ fn mend(
         record.link = Some(match record.active_link().filter(|_| !record.recovered) {
             // These two can change without a restart of the alloc.
             Some(known) => Link {
-                spec: crate::model::LinkSpec {
+                spec: LinkSpec {
                     hairpin: link.hairpin,
                     port_isolation: link.port_isolation,
                     ..known.spec.clone()

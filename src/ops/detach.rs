@@ -11,22 +11,35 @@ use std::path::PathBuf;
 /// call's spec is empty if the config cannot be read.
 pub fn detach(node: &Node, call: &Call, sections: Sections, data_dir: Option<PathBuf>) -> Result<()> {
     let sandbox = match call.sandbox(node) {
-        Err(Error::OwnNamespace) => return Err(Error::OwnNamespace),
+        // A path such as /proc/PID/ns/net leads to the host once a host process has that PID.
+        Err(Error::OwnNamespace) if !is_recorded_path(node, call) => return Err(Error::OwnNamespace),
         other => other.unwrap_or_default(),
     };
     let lock = node.store.lock(Scope::Attachment(&call.key))?;
-    let mut found = recover::load(node, &lock, &call.key)?;
-    if let Some(sandbox) = sandbox.filter(|_| found.as_ref().is_none_or(|record| record.boot != node.boot)) {
-        found = adopt::from_call(node, &lock, call, data_dir.clone(), &sandbox)?.or(found);
-    }
     let mut failures = Failures::default();
-    if let Some(record) = &found {
-        failures.note(teardown(node, &lock, record, sections, Cause::Deleted, "DEL"));
+    let mut found = recover::load(node, &lock, &call.key)?;
+    let knows_the_veth = found.as_ref().is_some_and(|record| {
+        record.boot == node.boot && (record.link.is_some() || record.is_own_attachment())
+    });
+    if let Some(sandbox) = sandbox.filter(|_| sections.link && !knows_the_veth) {
+        found = failures
+            .note(adopt::from_call(node, &lock, call, data_dir.clone(), &sandbox))
+            .flatten()
+            .or(found);
     }
-    // A record that is passive or rebuilt may not know all that its ID holds.
-    if found.as_ref().is_none_or(|record| {
-        record.boot != node.boot || (sections.lease && (record.recovered || record.from_reference))
-    }) {
+    if let Some(record) = &found {
+        failures.note(teardown(node, &lock, record, with_passive(record, sections), Cause::Deleted, "DEL"));
+    }
+    // The record may not know all that its ID holds: Nomad, for one, moves the folder of claims.
+    let knows_all = found.as_ref().is_some_and(|record| {
+        let moved = record
+            .lease
+            .as_ref()
+            .zip(data_dir.as_ref())
+            .is_some_and(|(lease, folder)| lease.data_dir != *folder);
+        record.boot == node.boot && !(sections.lease && (record.recovered || record.from_reference || moved))
+    });
+    if !knows_all {
         failures.note(unrecorded(node, &lock, call, sections, data_dir));
     }
     if let Some(Ipam::Delegate(plugin)) = &call.spec.ipam
@@ -35,6 +48,21 @@ pub fn detach(node: &Node, call: &Call, sections: Sections, data_dir: Option<Pat
         failures.note(delegate::call(plugin, "DEL", Some((&call.key, &call.netns))));
     }
     failures.finish()
+}
+
+fn is_recorded_path(node: &Node, call: &Call) -> bool {
+    let recorded = node.store.load(&call.key).ok().and_then(|stored| stored.record()?.sandbox);
+    recorded.is_some_and(|sandbox| sandbox.path == call.netns)
+}
+
+/// The lease's DEL is a chain's last, and no call would come for imported sections after it.
+fn with_passive(record: &Record, sections: Sections) -> Sections {
+    Sections {
+        link: sections.link || (sections.lease && record.link.is_some() && record.active_link().is_none()),
+        ports: sections.ports
+            || (sections.lease && record.ports.is_some() && record.active_ports().is_none()),
+        ..sections
+    }
 }
 
 /// Removes what the attachment's name alone leads to: claims, rules and a hint.

@@ -46,10 +46,14 @@ fn subnets(section: &Forwarding) -> impl Iterator<Item = IpNetwork> {
     section.addresses.iter().copied().map(subnet_of)
 }
 
-/// allocnet's rules in the table. In the nft back end, no program is started to find out.
+/// allocnet's rules in the table, found without starting a program.
 fn present(node: &Node, table: Iptables) -> Result<Present> {
-    if table.backend != Backend::Nft {
-        return Ok(Present::parse(&table.save()?));
+    match table.backend {
+        Backend::Nft => {}
+        Backend::Legacy => {
+            return Ok(Present { comments: table.legacy_comments(rules::MARK)?, ..Present::default() });
+        }
+        Backend::Default => return Ok(Present::default()),
     }
     let mut present = Present::default();
     for chain in ["FORWARD", CHAIN] {
@@ -90,9 +94,8 @@ pub fn gaps<'a>(node: &Node, records: impl IntoIterator<Item = &'a Record>) -> R
         if tables.is_empty() && always {
             tables.push(Iptables { backend: Backend::Default, family, table: "filter" });
         }
-        // Without its programs, nobody can have written iptables rules that drop.
-        for table in tables.into_iter().filter(|table| table.backend == Backend::Nft || table.is_installed())
-        {
+        for table in tables {
+            // Without its programs, nobody can have written iptables rules that drop.
             if !rules::is_complete(&wanted, &present(node, table)?) && table.is_installed() {
                 gaps.push(Gap::Iptables(table, wanted.clone()));
             }
@@ -120,10 +123,12 @@ pub fn ensure(node: &Node, only: Option<&Record>) -> Result<()> {
     if only.is_some_and(|record| record.forwarding.is_none()) {
         return Ok(());
     }
-    let _lock = node.store.lock(Scope::Forwarding)?;
+    // Passing through the lock waits out a pruning that has not seen the record.
+    drop(node.store.lock(Scope::Forwarding)?);
     if only.is_some() && gaps(node, only)?.is_empty() {
         return Ok(());
     }
+    let _lock = node.store.lock(Scope::Forwarding)?;
     for gap in gaps(node, &node.current_records()?)? {
         match &gap {
             Gap::Iptables(table, wanted) => {

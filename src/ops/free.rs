@@ -104,7 +104,7 @@ pub fn reclaim(node: &Node, keys: &[Key], pools: &[Pool]) -> Result<()> {
     let mut from_reference = false;
     for entry in &survey.entries {
         let freed = if_still_dead(node, &observer, entry).map_err(warn) == Ok(true);
-        from_reference |= freed && entry.record().is_none_or(|record| record.from_reference);
+        from_reference |= freed && entry.record().is_none_or(Record::may_have_leftovers);
     }
     if from_reference {
         // Its DNAT rule would lead to whoever gets the address next.

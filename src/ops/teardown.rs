@@ -59,10 +59,12 @@ pub fn teardown(
     }
     if let Some(veth) = &veth {
         unplugged = failures.note(node.net.delete(veth)).is_some();
-    } else if sections.lease && record.link.is_none() && cause == Cause::Abandoned {
+    } else if sections.lease && cause == Cause::Abandoned {
         unplugged = failures.note(strip_addresses(node, record)).is_some();
     }
-    if record.from_reference && by_name {
+    if (cause == Cause::Deleted && record.from_reference)
+        || (cause == Cause::Abandoned && record.may_have_leftovers())
+    {
         failures.note(leftovers::remove(node, &record.key, &owned, sections));
     }
     if sections.link {
@@ -139,10 +141,9 @@ fn withdraw(node: &Node, record: &Record, rest: &Record) -> Result<Flows> {
     let host = node.store.lock_host()?;
     let flows = remove_rules(node, &host, record, rest)?;
     if leaving.is_some() {
-        // On a disk that takes no writes, the kernel's part is what counts; a stale index is harmless.
-        if record.owned().is_some() && rest.owned().is_none() {
-            drop(node.store.save(&record.without(Sections::PORTS)));
-        }
+        // Saved at once, so that no rebuild takes the ports back from their next holder. On a disk
+        // that takes no writes, the kernel's part is what counts.
+        drop(node.store.save(&record.without(Sections::PORTS)));
         drop(node.store.unindex_ports(&record.key, &ports::numbers(record)));
     }
     Ok(flows)

@@ -79,7 +79,7 @@ fn remove_idle_claim(
     claim: &Claim,
     facts: &Facts,
 ) -> Result<bool> {
-    let unheld = matches!(facts, Facts::Claim(facts) if !facts.held && facts.blind.is_none())
+    let unheld = matches!(facts, Facts::Claim(facts) if !facts.held && !facts.named && facts.blind.is_none())
         && observer.is_unheld(claim.address);
     Ok(unheld && free::remove_claim(node, pool, claim, UNLISTED, false)?)
 }

@@ -25,6 +25,7 @@ mod attach;
 mod bad_input;
 mod binding;
 mod bridge_keys;
+mod bystanders;
 mod check;
 mod conntrack;
 mod detach;
