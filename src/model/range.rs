@@ -3,6 +3,7 @@
 use super::{Assigned, Family, from_number, subnet_of, to_number};
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
 
@@ -61,12 +62,6 @@ impl Range {
     pub fn overlaps(&self, other: &Self) -> bool {
         self.start <= other.end && other.start <= self.end
     }
-
-    /// How many addresses can be handed out.
-    pub fn capacity(&self) -> u128 {
-        let span = to_number(self.end).saturating_sub(to_number(self.start));
-        span.saturating_add(u128::from(!self.contains(self.gateway)))
-    }
 }
 
 /// Ranges of one family, of which an attachment gets one address.
@@ -86,8 +81,13 @@ impl RangeSet {
         (!is_gateway).then_some(Assigned { address, gateway: Some(range.gateway) })
     }
 
+    /// How many addresses can be handed out.
     pub fn capacity(&self) -> u128 {
-        self.0.iter().map(Range::capacity).fold(0, u128::saturating_add)
+        let span =
+            |range: &Range| to_number(range.end).saturating_sub(to_number(range.start)).saturating_add(1);
+        let gateways: BTreeSet<IpAddr> =
+            self.0.iter().map(|range| range.gateway).filter(|gateway| self.contains(*gateway)).collect();
+        self.0.iter().map(span).fold(0, u128::saturating_add).saturating_sub(gateways.len() as u128)
     }
 }
 

@@ -20,6 +20,7 @@ pub fn tidy(node: &Node, pools: &[Pool]) -> Result<()> {
             node.store.remove_drafts(&key)?;
         }
     }
+    node.store.remove_shared_drafts()?;
     pools.iter().try_for_each(Pool::remove_draft)?;
     let hinted = trim_hints(node)?;
     let records = node.store.records()?;

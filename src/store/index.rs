@@ -1,7 +1,7 @@
 //! Indexes from an address or a port to attachments, which keep a call's cost flat. They are
 //! written after the record and may name too much, so readers check against the record.
 
-use super::{Result, Store, files};
+use super::{Result, Scope, Store, files};
 use crate::model::Key;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -124,7 +124,6 @@ impl Store {
 
     /// Makes the index hold `wanted`, and else only what `keep` accepts. The caller holds the host lock.
     pub fn reindex_ports(&self, wanted: &BTreeSet<(u16, Key)>, keep: impl Fn(&Key) -> bool) -> Result<()> {
-        files::remove(&self.root.join("index/ports/draft"))?;
         (0..256).try_for_each(|shard| {
             self.edit_shard(shard, |entries| {
                 entries.retain(|(_, key)| keep(key));
@@ -145,6 +144,22 @@ impl Store {
         }
         let lines: String = entries.iter().map(|(port, key)| line(*port, key)).collect();
         files::replace(&path, &path.with_file_name("draft"), lines.as_bytes(), None)
+    }
+
+    /// Removes what killed calls left of the files that attachments share, each under its writers' lock.
+    pub fn remove_shared_drafts(&self) -> Result<()> {
+        let networks =
+            files::names(&self.root.join("networks"))?.into_iter().filter(|name| name.ends_with(".tmp"));
+        let networks = networks.map(|name| (format!("networks/{name}"), Some(Scope::Addresses)));
+        let indexes =
+            [("index/ports/draft".into(), None), ("index/imported/.draft".into(), Some(Scope::Import))];
+        for (path, scope) in networks.chain(indexes).map(|(name, scope)| (self.root.join(name), scope)) {
+            if files::modified(&path)?.is_some() {
+                let _lock = scope.map_or_else(|| self.lock_host(), |scope| self.lock(scope))?;
+                files::remove(&path)?;
+            }
+        }
+        Ok(())
     }
 
     fn import_path(&self, network: &str) -> PathBuf {

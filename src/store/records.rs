@@ -78,6 +78,7 @@ impl Store {
     }
 
     pub fn remove(&self, key: &Key) -> Result<()> {
+        self.remove_drafts(key)?;
         files::remove(&self.path_in(RECORDS, key))
     }
 
