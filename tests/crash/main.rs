@@ -2,8 +2,7 @@
 //! changes something. Each fault is followed by ADD, by DEL and by gc alone, in a trial each, and
 //! the node must end up working or clean. A bystander must answer after every step.
 //!
-//! That holds for the plain ADD, DEL and gc. Their variants take the three sequels in turn, one
-//! for each fault, unless `CRASH_ALL` is set.
+//! The dual-stack sweeps give each fault one of the three sequels, unless `CRASH_ALL` is set.
 //! `CRASH_POINTS` keeps only the points whose line in strace's output holds that text.
 
 #[path = "../support/mod.rs"]
@@ -54,16 +53,24 @@ fn attempt(
     })
 }
 
-fn sweep(scene: Scene, role: Role) {
-    let (started, build) = (Instant::now(), || Stage::new(scene, role));
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Breadth {
+    /// IPv4, with every sequel after every fault.
+    EverySequel,
+    /// Both families, which is slower. The faults of a point take the sequels in turn.
+    DualStack,
+}
+
+fn sweep(scene: Scene, breadth: Breadth, role: Role) {
+    let dual_stack = breadth == Breadth::DualStack;
+    let (started, build) = (Instant::now(), || Stage::new(scene, role, dual_stack));
     let mut points = build().find_points();
     let wanted = std::env::var("CRASH_POINTS").unwrap_or_default();
     points.retain(|point| point.line.contains(&wanted));
     assert!(!points.is_empty(), "strace saw no call to interrupt");
 
     let mut trials = Vec::new();
-    let is_variant = !matches!(scene, Scene::Add | Scene::Del | Scene::Gc);
-    let one_sequel = is_variant && std::env::var_os("CRASH_ALL").is_none();
+    let one_sequel = dual_stack && std::env::var_os("CRASH_ALL").is_none();
     for (place, point) in points.iter().enumerate() {
         for (turn, &fault) in (place..).zip(point.faults()) {
             let mut sequels = SEQUELS.map(|sequel| (point, fault, sequel));
@@ -81,7 +88,7 @@ fn sweep(scene: Scene, role: Role) {
     })
     .concat();
     println!(
-        "{scene:?}, {role:?}: {} points, {count} trials, {} failed, in {:.0?}",
+        "{scene:?}, {breadth:?}, {role:?}: {} points, {count} trials, {} failed, in {:.0?}",
         points.len(),
         failures.len(),
         started.elapsed()
@@ -90,28 +97,29 @@ fn sweep(scene: Scene, role: Role) {
 }
 
 macro_rules! sweeps {
-    ($($name:ident: $scene:ident),+ $(,)?) => {$(
+    ($($name:ident: $scene:ident $breadth:ident),+ $(,)?) => {$(
         mod $name {
             use super::*;
 
             #[test]
             fn native() {
-                sweep(Scene::$scene, Role::Native);
+                sweep(Scene::$scene, Breadth::$breadth, Role::Native);
             }
 
             #[test]
             fn drop_in() {
-                sweep(Scene::$scene, Role::DropIn);
+                sweep(Scene::$scene, Breadth::$breadth, Role::DropIn);
             }
         }
     )+};
 }
 
 sweeps! {
-    add_beside_a_neighbour: Add,
-    add_on_a_new_network: FirstAdd,
-    add_after_a_lost_sandbox: ReturningAdd,
-    del: Del,
-    gc_of_a_lost_sandbox: Gc,
-    gc_after_a_reboot: GcAfterReboot,
+    add_beside_a_neighbour: Add EverySequel,
+    add_on_a_new_network: FirstAdd DualStack,
+    add_after_a_lost_sandbox: ReturningAdd DualStack,
+    del_beside_a_neighbour: Del EverySequel,
+    del_of_both_families: Del DualStack,
+    gc_of_a_lost_sandbox: Gc EverySequel,
+    gc_after_a_reboot: GcAfterReboot DualStack,
 }

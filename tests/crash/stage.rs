@@ -56,6 +56,7 @@ pub struct Stage {
     /// The victim's network.
     pub network: Network,
     home: Network,
+    families: usize,
     bystander: Workload,
     outside: Option<Server>,
     baseline: BTreeSet<String>,
@@ -63,12 +64,14 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub fn new(scene: Scene, role: Role) -> Self {
-        let (node, home) = dual_stack_node(role);
+    pub fn new(scene: Scene, role: Role, dual_stack: bool) -> Self {
+        let families = if dual_stack { 2 } else { 1 };
+        let (node, home) = nomad_node(role);
+        let home = home.subnets(&[SUBNET_V4, SUBNET_V6][..families]);
         let network = match scene {
             Scene::FirstAdd => {
                 let subnets = ["10.9.0.0/24", "fd00:9::/64"];
-                home.clone().named("second").subnets(&subnets)
+                home.clone().named("second").subnets(&subnets[..families])
             }
             _ => home.clone(),
         };
@@ -77,6 +80,7 @@ impl Stage {
             outside: Some(node.outside().serve(80, "outside")),
             baseline: BTreeSet::new(),
             scene,
+            families,
             network,
             home,
             node,
@@ -92,7 +96,9 @@ impl Stage {
     }
 
     fn victim(&self) -> Victim {
-        let ports = [tcp(VICTIM_PORT, 80), udp(VICTIM_PORT, 80)];
+        // A UDP mapping on IPv6 would cost each ADD a slow walk of the conntrack table.
+        let udp = (self.families == 1).then(|| udp(VICTIM_PORT, 80));
+        let ports = udp.into_iter().chain([tcp(VICTIM_PORT, 80)]);
         Victim {
             sandbox: Sandbox::named(&alloc_id()).with_ports(ports),
             addresses: Vec::new(),
@@ -126,7 +132,6 @@ impl Stage {
         self.node.gc();
         self.node
             .sh("[ ! -e /sys/class/net/second ] || ip link delete second; \
-             nft delete element inet allocnet localnet '{ second }' 2>/dev/null || true; \
              cd /var/lib; rm -rf cni/networks/second allocnet/networks/second.json \
              allocnet/index/*/second");
     }
@@ -208,7 +213,11 @@ impl Stage {
     }
 
     fn assert_answers(&self, name: &str, sandbox: &Sandbox, addresses: &[IpAddr], port: u16) {
-        assert_eq!(addresses.len(), 2, "the addresses of the {name}");
+        assert_eq!(
+            addresses.len(),
+            self.families,
+            "the addresses of the {name}"
+        );
         for (&address, host) in addresses.iter().zip([HOST_V4, HOST_V6]) {
             assert_eq!(self.node.host().tcp(address, 80).name, name);
             assert_eq!(self.node.outside().tcp(host, port).name, name);
@@ -219,7 +228,9 @@ impl Stage {
 
     pub fn assert_works(&self, victim: &Victim) {
         self.assert_answers("victim", &victim.sandbox, &victim.addresses, VICTIM_PORT);
-        assert_eq!(self.node.outside().udp(HOST_V4, VICTIM_PORT).name, "victim");
+        if self.families == 1 {
+            assert_eq!(self.node.outside().udp(HOST_V4, VICTIM_PORT).name, "victim");
+        }
     }
 
     pub fn assert_bystander_answers(&self) {

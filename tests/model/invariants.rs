@@ -115,7 +115,9 @@ impl World {
                 return None;
             }
         };
-        for address in [HOST_V4, HOST_V6].into_iter().filter(|_| !self.flushed) {
+        let families = claimants.first().map_or(1, |one| one.addresses.len());
+        let hosts = [HOST_V4, HOST_V6].into_iter().take(families);
+        for address in hosts.filter(|_| !self.flushed) {
             let answer = self.node.outside().tcp(address, port);
             assert_eq!(answer.name, expected, "on port {port} of {address}");
         }

@@ -42,10 +42,12 @@ fn setting(name: &str, default: u64) -> u64 {
 /// Returns what happened, or else the way to the failure.
 fn episode(seed: u64) -> Result<Tally, String> {
     let role = [Role::Native, Role::DropIn][(seed % 2) as usize];
+    // IPv6 makes each teardown walk the conntrack table, so only a quarter of the episodes have it.
+    let dual_stack = seed / 2 % 4 == 1;
     let (mut steps, mut tally) = (Vec::new(), Tally::new());
     let played = catch_unwind(AssertUnwindSafe(|| {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut world = World::new(role);
+        let mut world = World::new(role, dual_stack);
         let mut left = EPISODE as usize;
         while left > 0 {
             let mut step = operation::next_step(&mut random, &world.slots);

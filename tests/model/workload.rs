@@ -84,7 +84,7 @@ impl Workload {
         self.running = Some((server, task.or_else(start_task)));
         if outcome.status.success() {
             let (id, addresses) = (self.id(), outcome.addresses());
-            assert_eq!(addresses.len(), 2, "{outcome:#?}");
+            assert!(!addresses.is_empty(), "{outcome:#?}");
             if self.keeps_addresses {
                 assert_eq!(addresses, self.addresses, "{id} got other addresses");
             }

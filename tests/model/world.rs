@@ -29,14 +29,20 @@ struct Rival {
 }
 
 impl World {
-    pub fn new(role: Role) -> Self {
+    pub fn new(role: Role, dual_stack: bool) -> Self {
         let last = ADDRESSES + 1;
-        let ranges = json!([
-            [{"subnet": SUBNET_V4, "rangeEnd": format!("172.26.64.{last}")}],
-            [{"subnet": SUBNET_V6, "rangeEnd": format!("fd00:a110:c8::{:x}", last + 1)}],
-        ]);
-        let (node, network) = dual_stack_node(role);
-        let network = network.with_ipam(json!({"ranges": ranges}));
+        let ranges = [
+            json!([{"subnet": SUBNET_V4, "rangeEnd": format!("172.26.64.{last}")}]),
+            json!([{"subnet": SUBNET_V6, "rangeEnd": format!("fd00:a110:c8::{:x}", last + 1)}]),
+        ];
+        let (subnets, ranges) = match dual_stack {
+            true => (&[SUBNET_V4, SUBNET_V6][..], &ranges[..]),
+            false => (&[SUBNET_V4][..], &ranges[..1]),
+        };
+        let (node, network) = nomad_node(role);
+        let network = network
+            .subnets(subnets)
+            .with_ipam(json!({"ranges": ranges}));
         let first = node.workload(&network, "first", [tcp(80, 80)]);
         node.del(&network, &first).ok();
         node.unlink(&first);
