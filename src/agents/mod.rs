@@ -8,6 +8,7 @@ mod client;
 mod consul;
 mod environment;
 mod nomad;
+mod placements;
 mod tls;
 mod transport;
 

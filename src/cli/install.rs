@@ -5,14 +5,13 @@ use crate::kernel::systemd;
 use crate::model::EventKind;
 use crate::ops::Node;
 use crate::ops::install::{self, Change, DAEMON_UNIT, Folders, Plan, USUAL_BIN_DIR};
+use crate::plan::doctor::host::old_kernel;
 use crate::plugin::ORIGINALS;
 use crate::store::{Lock, placement};
 use serde::Serialize;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-
-const OLDEST_KERNEL: [u32; 2] = [5, 14];
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -135,14 +134,6 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
     report.print(common, out)
 }
 
-fn old_kernel(release: &str) -> Option<String> {
-    let numbers: Vec<u32> = release.split(['.', '-']).map_while(|number| number.parse().ok()).collect();
-    let [major, minor] = OLDEST_KERNEL;
-    (numbers.as_slice() < OLDEST_KERNEL.as_slice()).then(|| {
-        format!("this is Linux {release}, and allocnet needs {major}.{minor} or later; upgrade the kernel")
-    })
-}
-
 fn next_steps(folders: &Folders, drop_in: bool) -> Vec<String> {
     let executable = folders.executable().display().to_string();
     let mut steps = vec![if drop_in {
@@ -162,19 +153,4 @@ fn next_steps(folders: &Folders, drop_in: bool) -> Vec<String> {
     }
     steps.push(format!("Check the node with: {executable} doctor"));
     steps
-}
-
-#[cfg(test)]
-mod tests {
-    use super::old_kernel;
-
-    #[test]
-    fn kernel_releases_are_compared_as_numbers() {
-        for release in ["5.14.0-427.el9.x86_64", "5.14-rc1", "6.1.0-28-amd64", "10.0"] {
-            assert_eq!(old_kernel(release), None);
-        }
-        for release in ["5.4.0-200-generic", "5.13.19", "4.18.0-553.el8"] {
-            assert!(old_kernel(release).is_some_and(|warning| warning.contains(release)));
-        }
-    }
 }

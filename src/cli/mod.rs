@@ -1,5 +1,6 @@
 //! The operator's commands.
 
+mod doctor;
 mod gc;
 mod history;
 mod install;
@@ -27,6 +28,8 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Say what is wrong on this node and what to do about it, changing nothing
+    Doctor(doctor::Arguments),
     /// Show each network's use, the last gc and the daemon's state
     Status(status::Arguments),
     /// List the leases, each with its verdict
@@ -50,6 +53,7 @@ enum Command {
 pub fn run() -> ExitCode {
     let out = &mut io::BufWriter::new(output::Stdout);
     let status = match Cli::parse().command {
+        Command::Doctor(arguments) => doctor::run(&arguments, out),
         Command::Status(arguments) => status::run(&arguments, out),
         Command::Leases(arguments) => leases::run(&arguments, out),
         Command::History(arguments) => history::run(&arguments, out),

@@ -4,6 +4,7 @@ use super::output::{self, BAD, Cell, GOOD, cell, styled};
 use super::{finish, open_node};
 use crate::model::{listed, subnet_of};
 use crate::ops::collect::{LAST_GC_NOTE, LastGc};
+use crate::ops::daemon_state::{self, Note};
 use crate::ops::survey::{survey, without_nomad};
 use crate::ops::usage::{BRIDGE_PORTS, PoolUse, Usage, usage};
 use crate::plan::verdict::State;
@@ -26,6 +27,10 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
     let survey = survey(&node, &[], without_nomad)?;
     let networks = usage(&node, &survey.entries, &node.net.devices(None)?)?;
     let last_gc: Option<LastGc> = node.store.note(LAST_GC_NOTE)?;
+    let is_running = daemon_state::is_running(&node.store);
+    // A note outlives its daemon, and its problems may be long over.
+    let note = daemon_state::last_note(&node.store)?.filter(|note| is_running && note.boot == node.boot);
+    let problems = note.as_ref().map_or(&[][..], |note| &note.problems);
     if arguments.json {
         let last_gc = last_gc.map(|last| {
             json!({
@@ -38,6 +43,12 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
         let status = json!({
             "version": env!("CARGO_PKG_VERSION"),
             "last_gc": last_gc,
+            "daemon": {
+                "running": is_running,
+                "pid": note.as_ref().map(|note| note.pid),
+                "last_pass": note.as_ref().map(|note| output::timestamp(note.time)),
+                "problems": problems,
+            },
             "networks": networks.iter().map(|(name, usage)| to_json(name, usage)).collect::<Value>(),
         });
         output::json(out, &status)?;
@@ -47,7 +58,9 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
         let boot = if last.boot == node.boot { "" } else { ", before this boot" };
         format!("{} ago{boot} ({} freed, {} errors)", output::age(last.time), last.freed, last.errors)
     });
-    let facts = [("Version", env!("CARGO_PKG_VERSION").to_owned()), ("Last gc", last_gc)];
+    let daemon = describe_daemon(is_running, note.as_ref());
+    let facts = [("Version", env!("CARGO_PKG_VERSION").to_owned()), ("Last gc", last_gc), ("Daemon", daemon)];
+    let facts = facts.into_iter().chain(problems.iter().map(|problem| ("Problem", problem.clone())));
     output::columns(out, facts.map(|(name, value)| [cell(name), cell(format!("= {value}"))]))?;
     writeln!(out)?;
     if networks.is_empty() {
@@ -57,6 +70,14 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
         output::table(out, headings, networks.iter().flat_map(|(name, usage)| to_rows(name, usage)))?;
     }
     Ok(finish(&survey.errors))
+}
+
+fn describe_daemon(is_running: bool, note: Option<&Note>) -> String {
+    match note {
+        Some(note) => format!("running (PID {}), last pass {} ago", note.pid, output::age(note.time)),
+        None if is_running => "running, no pass yet".into(),
+        None => "not running".into(),
+    }
 }
 
 fn subnets(pool: &PoolUse) -> BTreeSet<ipnetwork::IpNetwork> {

@@ -102,16 +102,16 @@ impl Plan {
     }
 }
 
-fn drop_in_names() -> impl Iterator<Item = &'static str> {
+pub fn drop_in_names() -> impl Iterator<Item = &'static str> {
     Role::DROP_INS.into_iter().map(|(name, _)| name)
 }
 
-fn unit_path(name: &str) -> PathBuf {
+pub fn unit_path(name: &str) -> PathBuf {
     Path::new(systemd::UNIT_FOLDER).join(name)
 }
 
 /// The link that `systemctl enable` makes for a unit.
-fn enabling_link(name: &str) -> PathBuf {
+pub fn enabling_link(name: &str) -> PathBuf {
     unit_path("multi-user.target.wants").join(name)
 }
 

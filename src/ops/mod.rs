@@ -13,6 +13,7 @@ pub mod collect;
 pub mod daemon_state;
 mod delegate;
 pub mod detach;
+pub mod doctor;
 pub mod forwarding;
 pub mod free;
 pub mod install;

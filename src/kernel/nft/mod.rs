@@ -2,6 +2,7 @@
 
 mod batch;
 mod encode;
+mod foreign;
 mod sets;
 
 pub use batch::Change;

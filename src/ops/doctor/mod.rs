@@ -1,0 +1,274 @@
+//! `allocnet doctor`'s checks. Each is independent, and none changes anything.
+//!
+//! No lock is taken, so a call in progress can look like a fault. A finding counts only if another
+//! look shows it too.
+
+mod cluster;
+mod leases;
+mod network;
+mod setup;
+
+use super::Node;
+use super::survey::{self, Entry, without_nomad};
+use crate::kernel::{self, Address, Device, processes};
+use crate::model::{Protocol, Record, Socket};
+use crate::plan::doctor::leases::Lease;
+use crate::plan::doctor::{Finding, Severity};
+use crate::plan::verdict::{Facts, State};
+use crate::{agents, store};
+use std::cell::OnceCell;
+use std::collections::HashSet;
+use std::time::Duration;
+
+/// On a node where calls keep coming, each look may catch another one in the middle.
+const MAX_LOOKS: usize = 8;
+const LOCAL_PAUSE: Duration = Duration::from_millis(100);
+/// A Nomad client batches its reports to the servers.
+const AGENT_PAUSE: Duration = Duration::from_secs(1);
+
+/// What a check rests on, and so how soon a passing state of that is over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Basis {
+    /// No call changes it, or one call more or less makes no difference.
+    Steady,
+    Calls,
+    Agents,
+}
+
+type Run = fn(&Look) -> Checked<Vec<Finding>>;
+
+/// The names are promised to users.
+const CHECKS: [(&str, Basis, Run); 28] = [
+    ("kernel", Basis::Steady, setup::kernel),
+    ("settings", Basis::Steady, setup::settings),
+    ("drop-in-links", Basis::Steady, setup::drop_in_links),
+    ("boot-gc", Basis::Steady, setup::boot_gc),
+    ("stale-leases", Basis::Calls, leases::stale),
+    ("torn-leases", Basis::Calls, leases::torn),
+    ("unknown-leases", Basis::Calls, leases::unknown),
+    ("duplicate-addresses", Basis::Calls, leases::duplicates),
+    ("pool-full", Basis::Steady, leases::full_pools),
+    ("bridge-full", Basis::Steady, leases::full_bridges),
+    ("waiting-ports", Basis::Calls, leases::waiting_ports),
+    ("port-listeners", Basis::Calls, leases::port_listeners),
+    ("broken-attachments", Basis::Calls, network::broken_attachments),
+    ("missing-rules", Basis::Calls, network::missing_rules),
+    ("dead-rules", Basis::Calls, network::dead_rules),
+    ("foreign-drop", Basis::Calls, network::foreign_drops),
+    ("forwarding", Basis::Calls, network::forwarding),
+    ("route-overlap", Basis::Steady, network::route_overlaps),
+    ("mtu", Basis::Steady, network::large_mtus),
+    ("alloc-without-lease", Basis::Agents, cluster::allocs_without_lease),
+    ("disowned-sandboxes", Basis::Agents, cluster::disowned_sandboxes),
+    ("port-addresses", Basis::Agents, cluster::port_addresses),
+    ("host-networks", Basis::Agents, cluster::host_networks),
+    ("reserved-ports-held", Basis::Agents, cluster::reserved_ports_held),
+    ("ports-held-twice", Basis::Agents, cluster::ports_held_twice),
+    ("reserved-overlap", Basis::Agents, cluster::reserved_overlap),
+    ("dynamic-range-listeners", Basis::Agents, cluster::dynamic_range_listeners),
+    ("stale-services", Basis::Agents, cluster::stale_services),
+];
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Ask neither Nomad nor Consul.
+    pub local: bool,
+    /// This node's ID in Nomad, where the agent that is asked is not its own.
+    pub node_id: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub check: &'static str,
+    pub findings: Vec<Finding>,
+    /// Why the check does not apply here.
+    pub skipped: Option<String>,
+}
+
+impl Outcome {
+    pub fn severity(&self) -> Option<Severity> {
+        self.findings.iter().map(|finding| finding.severity).max()
+    }
+}
+
+pub fn examine(options: &Options) -> Vec<Outcome> {
+    let first = Look::new(options);
+    let mut outcomes = Vec::from(CHECKS.map(|(name, basis, run)| first.run(name, basis, run)));
+    for _ in 1..MAX_LOOKS {
+        let mut doubted: Vec<_> = CHECKS.iter().zip(&mut outcomes).collect();
+        doubted.retain(|((_, basis, _), outcome)| *basis != Basis::Steady && !outcome.findings.is_empty());
+        if doubted.is_empty() {
+            break;
+        }
+        let asks_agents = doubted.iter().any(|((_, basis, _), _)| *basis == Basis::Agents);
+        std::thread::sleep(if asks_agents { AGENT_PAUSE } else { LOCAL_PAUSE });
+        let look = Look::new(options);
+        for (&(name, basis, run), outcome) in doubted {
+            let earlier: HashSet<String> = outcome.findings.drain(..).map(|found| found.subject).collect();
+            *outcome = look.run(name, basis, run);
+            outcome.findings.retain(|found| earlier.contains(&found.subject) || found.subject == UNCHECKED);
+        }
+        if !look.overlapped_a_call() {
+            break;
+        }
+    }
+    outcomes
+}
+
+/// The subject of the finding that a check itself failed.
+const UNCHECKED: &str = "unchecked";
+
+/// Why a check has no result.
+#[derive(Clone, Debug)]
+enum Halt {
+    Skipped(String),
+    Failed(String),
+}
+
+type Checked<T> = Result<T, Halt>;
+
+impl From<super::Error> for Halt {
+    fn from(error: super::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<kernel::Error> for Halt {
+    fn from(error: kernel::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<store::Error> for Halt {
+    fn from(error: store::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+/// allocnet works without Nomad and Consul.
+impl From<agents::Error> for Halt {
+    fn from(error: agents::Error) -> Self {
+        Self::Skipped(error.to_string())
+    }
+}
+
+/// An observation that is made when a check first needs it.
+type Lazy<T> = OnceCell<Checked<T>>;
+
+fn once<T>(cell: &Lazy<T>, observe: impl FnOnce() -> Checked<T>) -> Checked<&T> {
+    cell.get_or_init(observe).as_ref().map_err(Halt::clone)
+}
+
+/// One look at the node, shared by the checks.
+struct Look<'a> {
+    options: &'a Options,
+    node: super::Result<Node>,
+    survey: Lazy<survey::Survey>,
+    devices: Lazy<Vec<Device>>,
+    addresses: Lazy<Vec<Address>>,
+    listeners: Lazy<Vec<(Socket, u32)>>,
+    cluster: Lazy<cluster::Cluster>,
+}
+
+impl<'a> Look<'a> {
+    fn new(options: &'a Options) -> Self {
+        Self {
+            options,
+            node: Node::open(),
+            survey: Lazy::new(),
+            devices: Lazy::new(),
+            addresses: Lazy::new(),
+            listeners: Lazy::new(),
+            cluster: Lazy::new(),
+        }
+    }
+
+    fn run(&self, check: &'static str, basis: Basis, run: Run) -> Outcome {
+        let result = match basis {
+            Basis::Agents if self.options.local => Err(Halt::Skipped("--local was given".into())),
+            _ => run(self),
+        };
+        let (findings, skipped) = match result {
+            Ok(findings) => (findings, None),
+            Err(Halt::Skipped(why)) => (Vec::new(), Some(why)),
+            Err(Halt::Failed(why)) => (vec![unchecked(&why)], None),
+        };
+        Outcome { check, findings, skipped }
+    }
+
+    /// The check `kernel` reports why there is none.
+    fn node(&self) -> Checked<&Node> {
+        self.node.as_ref().map_err(|error| Halt::Skipped(error.to_string()))
+    }
+
+    fn survey(&self) -> Checked<&survey::Survey> {
+        once(&self.survey, || Ok(survey::survey(self.node()?, &[], without_nomad)?))
+    }
+
+    fn entries(&self) -> Checked<&[Entry]> {
+        Ok(&self.survey()?.entries)
+    }
+
+    fn leases(&self) -> Checked<Vec<Lease<'_>>> {
+        fn lease(entry: &Entry) -> Lease<'_> {
+            let (network, id, _) = entry.names();
+            let addresses = entry.addresses().iter().map(|address| address.ip()).collect();
+            Lease {
+                network,
+                id,
+                addresses,
+                record: entry.record(),
+                facts: &entry.facts,
+                verdict: &entry.verdict,
+            }
+        }
+        Ok(self.entries()?.iter().map(lease).collect())
+    }
+
+    /// The live records of this host that no call is at work on.
+    fn living(&self) -> Checked<Vec<&Record>> {
+        let is_at_rest =
+            |entry: &&Entry| entry.verdict.state == State::Live && entry.facts != Facts::InProgress;
+        let (node, records) =
+            (self.node()?, self.entries()?.iter().filter(is_at_rest).filter_map(Entry::record));
+        Ok(records.filter(|record| node.is_current(record)).collect())
+    }
+
+    fn devices(&self) -> Checked<&Vec<Device>> {
+        once(&self.devices, || Ok(self.node()?.net.devices(None)?))
+    }
+
+    fn addresses(&self) -> Checked<&Vec<Address>> {
+        once(&self.addresses, || Ok(self.node()?.net.addresses(None)?))
+    }
+
+    /// Each with its inode.
+    fn listeners(&self) -> Checked<&Vec<(Socket, u32)>> {
+        once(&self.listeners, || {
+            let listeners = kernel::listeners::listeners(Protocol::ALL)?;
+            Ok(listeners.iter().map(|listener| (listener.socket, listener.inode)).collect())
+        })
+    }
+
+    fn overlapped_a_call(&self) -> bool {
+        let (Ok(node), Some(Ok(survey))) = (&self.node, self.survey.get()) else { return false };
+        let is_claim = |entry: &&Entry| matches!(entry.subject, survey::Subject::Claim(..));
+        let seen: HashSet<_> =
+            survey.entries.iter().filter(|entry| !is_claim(entry)).map(Entry::names).collect();
+        let keys = node.store.keys().unwrap_or_default();
+        survey.entries.iter().any(|entry| entry.facts == Facts::InProgress)
+            || seen != keys.iter().map(|key| (key.network(), key.id(), key.ifname())).collect()
+    }
+}
+
+fn unchecked(why: &str) -> Finding {
+    Finding::problem(
+        UNCHECKED,
+        format!("the check failed: {why}"),
+        "mend that, and run `allocnet doctor` again",
+    )
+}
+
+fn socket_owner(inode: u32) -> String {
+    processes::socket_owner(inode).map_or("a process out of sight".into(), |process| process.to_string())
+}
