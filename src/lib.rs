@@ -4,6 +4,7 @@
 mod agents;
 mod cli;
 mod cni;
+mod daemon;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod ipam;

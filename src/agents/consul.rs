@@ -60,7 +60,9 @@ impl Consul {
         // Consul still sends traffic to a service whose check warns.
         let passing = checks.into_values().filter(|check| check.status != "critical");
         let passing: HashSet<String> = passing.map(|check| check.service).collect();
-        Ok(services.keys().filter_map(|id| Service::of_alloc(id, passing.contains(id))).collect())
+        // Deregistering a service takes its sidecar too.
+        let passes = |id: &str| passing.contains(id) || passing.contains(&format!("{id}-sidecar-proxy"));
+        Ok(services.keys().filter_map(|id| Service::of_alloc(id, passes(id))).collect())
     }
 
     /// Takes the service's checks too. A service that is gone already is no error.

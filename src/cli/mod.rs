@@ -1,5 +1,6 @@
 //! The operator's commands.
 
+mod daemon;
 mod doctor;
 mod gc;
 mod history;
@@ -38,6 +39,8 @@ enum Command {
     History(history::Arguments),
     /// Free dead leases and repair the rules of live ones
     Gc(gc::Arguments),
+    /// Keep freeing and repairing, with Nomad's word on each alloc
+    Daemon(daemon::Arguments),
     /// Free one lease by hand
     Release(release::Arguments),
     /// Copy allocnet into the folder of CNI plugins, or upgrade it there
@@ -58,6 +61,7 @@ pub fn run() -> ExitCode {
         Command::Leases(arguments) => leases::run(&arguments, out),
         Command::History(arguments) => history::run(&arguments, out),
         Command::Gc(arguments) => gc::run(&arguments, out),
+        Command::Daemon(arguments) => daemon::run(&arguments),
         Command::Release(arguments) => release::run(&arguments, out),
         Command::Install(arguments) => install::run(&arguments, out),
         Command::Uninstall(arguments) => uninstall::run(&arguments, out),

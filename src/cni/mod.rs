@@ -3,6 +3,7 @@
 mod args;
 mod bridge;
 mod config;
+mod daemon;
 mod firewall;
 mod ipam;
 mod json;
@@ -15,6 +16,7 @@ mod version;
 
 pub use args::{Args, Command, Environment};
 pub use config::{Config, MAX_CONFIG, Role};
+pub use daemon::DaemonSettings;
 pub use json::{Field, parse_json};
 pub use portmap::read_mappings;
 pub use result::{Interface, Outcome};

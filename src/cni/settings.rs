@@ -109,7 +109,7 @@ impl Settings {
     }
 }
 
-fn check_keys(section: &Field, known: &[&str]) -> Result<()> {
+pub(super) fn check_keys(section: &Field, known: &[&str]) -> Result<()> {
     let is_known = |name: &str| known.iter().any(|key| key.eq_ignore_ascii_case(name));
     match section.members()?.into_iter().find(|(name, _)| !is_known(name)) {
         Some((_, field)) => Err(field.invalid(format!("is unknown; the keys here are {}", known.join(", ")))),

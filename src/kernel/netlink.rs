@@ -106,7 +106,7 @@ impl Channel {
         }
     }
 
-    fn receive(&self, flags: i32, mut each: impl FnMut(NetlinkBuffer<&[u8]>)) -> io::Result<()> {
+    pub fn receive(&self, flags: i32, mut each: impl FnMut(NetlinkBuffer<&[u8]>)) -> io::Result<()> {
         let mut buffer = self.buffer.borrow_mut();
         buffer.clear();
         buffer.reserve(RECEIVE_BUFFER);

@@ -20,6 +20,7 @@ pub mod install;
 mod lease;
 pub mod leftovers;
 pub mod loopback;
+pub mod metrics;
 mod node;
 pub mod observe;
 mod ports;

@@ -2,6 +2,8 @@
 
 pub mod addressing;
 pub mod doctor;
+pub mod grace;
+pub mod pacing;
 pub mod ports;
 pub mod release;
 pub mod services;

@@ -5,9 +5,14 @@ use crate::model::Event;
 use fs2::FileExt;
 use std::os::unix::fs::MetadataExt;
 
-const CURRENT: &str = "events.jsonl";
+pub(super) const CURRENT: &str = "events.jsonl";
 const PREVIOUS: &str = "events.1.jsonl";
 const MAX_FILE: u64 = 4 << 20;
+
+/// A write that was cut short has no line end, so the next event shares its line.
+pub(super) fn parse_line(line: &str) -> Option<Event> {
+    serde_json::from_str(line.get(line.rfind("{\"time\":")?..)?).ok()
+}
 
 impl Store {
     /// A log that cannot be written never fails an operation.
@@ -31,9 +36,7 @@ impl Store {
         for name in [PREVIOUS, CURRENT] {
             let bytes = files::read(&self.root.join(name))?.unwrap_or_default();
             let text = String::from_utf8_lossy(&bytes);
-            // A write that was cut short has no line end, so the next event shares its line.
-            let whole = text.lines().filter_map(|line| line.get(line.rfind("{\"time\":")?..));
-            events.extend(whole.filter_map(|line| serde_json::from_str::<Event>(line).ok()));
+            events.extend(text.lines().filter_map(parse_line));
         }
         Ok(events)
     }

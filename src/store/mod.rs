@@ -25,12 +25,14 @@ mod networks;
 pub mod placement;
 mod records;
 mod settings;
+mod tail;
 
 pub use files::{millis, now};
 pub use lock::{Lock, Scope};
 pub use networks::Network;
 pub use records::Stored;
 pub use settings::{load_settings, read_limited, settings_path};
+pub use tail::Tail;
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -4,8 +4,10 @@ mod batch;
 mod encode;
 mod foreign;
 mod sets;
+mod watch;
 
 pub use batch::Change;
+pub use watch::Watch;
 
 use super::netlink::{Attributes, Channel, c_string};
 use super::{Result, Step, unless};

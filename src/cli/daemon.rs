@@ -1,0 +1,47 @@
+//! `allocnet daemon`.
+
+use crate::cni::DaemonSettings;
+use crate::store;
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::time::Duration;
+
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "A flag overrides its key under [daemon] in /etc/allocnet/config.toml. Nomad and Consul are \
+                        found through their own CLIs' variables, such as NOMAD_ADDR and CONSUL_HTTP_ADDR."
+)]
+pub struct Arguments {
+    /// Make one pass, wait out the grace period if anything needs it, and exit
+    #[arg(long)]
+    once: bool,
+    /// Change nothing, and log what would be done
+    #[arg(long)]
+    dry_run: bool,
+    /// The time between passes [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = DaemonSettings::parse_interval)]
+    interval: Option<Duration>,
+    /// How long an alloc must have been over before it is cleaned up [default: 60s]
+    #[arg(long, value_name = "DURATION", value_parser = DaemonSettings::parse_grace)]
+    grace: Option<Duration>,
+    /// Serve /metrics and /health on this address, such as 127.0.0.1:9464
+    #[arg(long, value_name = "ADDR", value_parser = DaemonSettings::parse_listener)]
+    metrics: Option<SocketAddr>,
+    /// Deregister dead allocs' services from the local Consul agent
+    #[arg(long)]
+    consul: bool,
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
+    super::require_root()?;
+    let file = DaemonSettings::read(&store::load_settings()?)
+        .map_err(|source| store::Error::Settings { path: store::settings_path(), source })?;
+    crate::daemon::run(DaemonSettings {
+        once: arguments.once || file.once,
+        dry_run: arguments.dry_run || file.dry_run,
+        interval: arguments.interval.unwrap_or(file.interval),
+        grace: arguments.grace.unwrap_or(file.grace),
+        metrics: arguments.metrics.or(file.metrics),
+        consul: arguments.consul || file.consul,
+    })
+}

@@ -1,0 +1,110 @@
+//! What needs Nomad's word on allocs that still run: the roll call, and Consul's services.
+
+use super::board::{Allocs, Board};
+use super::inquirer::Inquirer;
+use super::log::Line;
+use super::passes::GRACE_SLACK;
+use super::services::Sweeper;
+use crate::agents::{Consul, Nomad};
+use crate::plan::services::nomad_says;
+use crate::plan::verdict::NomadSays;
+use serde_json::json;
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+/// The node's list is the one large answer, so it is read once in this many intervals.
+const ROLL_CALL_INTERVALS: u32 = 30;
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+
+pub struct Review {
+    board: Arc<Board>,
+    inquirer: Inquirer,
+    sweeper: Option<Sweeper>,
+    interval: Duration,
+    next_roll_call: Instant,
+    /// The allocs that Nomad has called active at or since the last roll call.
+    active: HashSet<String>,
+}
+
+impl Review {
+    pub fn new(board: &Arc<Board>, nomad: Nomad, consul: Option<Consul>) -> Self {
+        Self {
+            board: board.clone(),
+            inquirer: Inquirer::new(board, nomad),
+            sweeper: consul.map(|consul| Sweeper::new(board, consul)),
+            interval: board.settings.interval.max(SHORTEST_INTERVAL),
+            next_roll_call: Instant::now(),
+            active: HashSet::new(),
+        }
+    }
+
+    pub fn run(mut self) -> ! {
+        // A system job starts on every node at once.
+        sleep(self.interval.mul_f64(fastrand::f64()));
+        loop {
+            self.round();
+            let deadlines = self.deadlines().map(|deadline| deadline + GRACE_SLACK);
+            let next = deadlines.fold(Instant::now() + self.interval, Instant::min);
+            sleep(next.saturating_duration_since(Instant::now()));
+        }
+    }
+
+    pub fn deadlines(&self) -> impl Iterator<Item = Instant> {
+        self.sweeper.iter().flat_map(Sweeper::deadlines)
+    }
+
+    pub fn round(&mut self) {
+        let Some(running) = self.board.state().running.clone() else { return };
+        let services = self.sweeper.as_mut().map(Sweeper::list).unwrap_or_default();
+        if Instant::now() >= self.next_roll_call {
+            self.roll_call(&running, services.iter().map(|service| service.alloc.as_str()));
+            let period = (self.interval * ROLL_CALL_INTERVALS).mul_f64(0.8 + 0.4 * fastrand::f64());
+            self.next_roll_call = Instant::now() + period;
+        }
+        if let Some(sweeper) = &mut self.sweeper {
+            sweeper.sweep(&services, &mut self.active, &mut self.inquirer);
+        }
+    }
+
+    /// Reports the running allocs that Nomad hides or holds to be over. It frees nothing.
+    fn roll_call<'a>(&mut self, running: &'a Allocs, with_services: impl Iterator<Item = &'a str>) {
+        let (mut lines, mut disowned) = (Vec::new(), 0);
+        let attached = running.iter().map(|(id, region)| (id.as_str(), region.as_deref()));
+        let mut local = attached.clone().chain(with_services.map(|id| (id, None))).peekable();
+        self.active.clear();
+        if local.peek().is_some() {
+            while let (None, Some((id, region))) = (&self.inquirer.node_id, local.next()) {
+                self.inquirer.ask(id, region);
+            }
+            if let Err(why) = self.read_list() {
+                lines.push(Line::warning("api_error", format!("cannot list this node's allocs: {why}")));
+            }
+        }
+        for (id, region) in attached.filter(|(id, _)| !self.active.contains(*id)) {
+            lines.push(match self.inquirer.ask(id, region) {
+                NomadSays::Over { status, .. } => {
+                    disowned += 1;
+                    let message = format!(
+                        "a process runs in its sandbox, though Nomad says {status}; it is left alone"
+                    );
+                    Line::warning("disowned", message).with(json!({ "id": id }))
+                }
+                NomadSays::NoAnswer { why } => Line::warning("api_error", why),
+                _ => continue,
+            });
+        }
+        self.board.state().metrics.disowned = disowned;
+        self.board.post("roll call", lines);
+    }
+
+    fn read_list(&mut self) -> crate::agents::Result<()> {
+        let Some(node_id) = self.inquirer.node_id.clone() else { return Ok(()) };
+        let allocs = self.inquirer.list(&node_id)?.into_iter();
+        let active =
+            allocs.filter(|alloc| matches!(nomad_says(Some(&alloc.status)), NomadSays::Active { .. }));
+        self.active.extend(active.map(|alloc| alloc.id));
+        Ok(())
+    }
+}

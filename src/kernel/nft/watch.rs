@@ -1,0 +1,69 @@
+//! The kernel's notices of nftables transactions.
+
+use super::HEADER;
+use crate::kernel::netlink::{Attributes, Channel};
+use crate::kernel::{Result, Step};
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::socket::{NetlinkAddr, bind};
+use std::io;
+use std::os::fd::AsRawFd;
+
+/// The notice that closes each transaction.
+const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
+const PROCESS_NAME: u16 = 3;
+/// The same attribute in the notices of tables, chains, rules, sets and elements.
+const TABLE_NAME: u16 = 1;
+
+#[derive(Debug)]
+pub struct Watch {
+    channel: Channel,
+    tables: &'static [&'static str],
+    own_names: Vec<String>,
+    /// The transaction whose notices are arriving has touched one of the tables.
+    touched: bool,
+}
+
+impl Watch {
+    /// Watches the tables of these names, in any family, for changes by processes of other names.
+    pub fn open(tables: &'static [&'static str], own_names: Vec<String>) -> Result<Self> {
+        let open = || -> io::Result<Channel> {
+            let channel = Channel::open(NETLINK_NETFILTER)?;
+            bind(channel.socket().as_raw_fd(), &NetlinkAddr::new(0, 1 << (libc::NFNLGRP_NFTABLES - 1)))?;
+            Ok(channel)
+        };
+        Ok(Self {
+            channel: open().step(|| "subscribe to nftables events".into())?,
+            tables,
+            own_names,
+            touched: false,
+        })
+    }
+
+    /// Blocks until there has been such a change, or notices were lost.
+    pub fn wait(&mut self) -> Result<()> {
+        while !self.read(0).step(|| "read nftables events".into())? {}
+        Ok(())
+    }
+
+    /// Drops the notices so far. After an overflow the kernel sends no more until they are read.
+    pub fn skip_waiting(&mut self) {
+        while self.read(libc::MSG_DONTWAIT).is_ok() {}
+    }
+
+    fn read(&mut self, flags: i32) -> io::Result<bool> {
+        let mut changed = false;
+        let received = self.channel.receive(flags, |notice| {
+            let attributes = Attributes::after(HEADER, notice.payload());
+            if notice.message_type() == NEW_GENERATION {
+                let own = attributes.text(PROCESS_NAME).is_some_and(|name| self.own_names.contains(&name));
+                changed |= std::mem::take(&mut self.touched) && !own;
+            } else {
+                self.touched |=
+                    attributes.text(TABLE_NAME).is_some_and(|name| self.tables.contains(&name.as_str()));
+            }
+        });
+        Ok(crate::kernel::unless(&[Errno::ENOBUFS], received)?.is_none() || changed)
+    }
+}
