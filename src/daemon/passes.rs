@@ -21,10 +21,14 @@ use std::time::{Duration, Instant};
 
 /// How often the witnesses are looked at.
 const LOOK: Duration = Duration::from_secs(1);
+/// Nomad learns of an alloc's end a little after its last process has gone, so it is asked again
+/// this often, for so long.
+const FOLLOW_UP: Duration = Duration::from_secs(2);
+const WATCHFUL: Duration = Duration::from_secs(20);
 /// Lets the grace periods that began in one pass end in one pass.
 pub const GRACE_SLACK: Duration = Duration::from_millis(250);
 /// A pass that is brought forward follows a rest of this many times the length of the last one.
-const REST: u32 = 10;
+const REST: u32 = 5;
 
 /// One life of an attachment: its key, its sandbox's cookie, and when its record was made.
 type Life = (Key, Option<u64>, u64);
@@ -60,15 +64,15 @@ impl Passes {
     /// Until the daemon is told to stop.
     pub fn run(mut self) -> ExitCode {
         let interval = self.board.settings.interval;
-        // Nomad learns of an alloc's end a little after its last process has gone.
-        let mut follow_up = interval;
+        let mut watchful_until = Instant::now();
         loop {
             let started = Instant::now();
             self.pass();
             let (ended, rest) = (Instant::now(), started.elapsed() * REST);
-            follow_up = if self.nomad_lags { (follow_up * 2).min(interval) } else { interval };
+            let watchful = self.nomad_lags && ended < watchful_until;
+            let pause = if watchful { FOLLOW_UP.max(rest).min(interval) } else { interval };
             let deadlines = self.deadlines().map(|deadline| deadline + GRACE_SLACK);
-            let mut next = deadlines.fold(ended + follow_up, Instant::min);
+            let mut next = deadlines.fold(ended + pause, Instant::min);
             loop {
                 let look = if self.witnesses.is_empty() { next } else { next.min(Instant::now() + LOOK) };
                 if !self.board.sleep_until(look) {
@@ -78,7 +82,7 @@ impl Passes {
                     break;
                 }
                 if self.witnesses.del_is_overdue(&self.store) {
-                    (next, follow_up) = (next.min(ended + rest), LOOK);
+                    (next, watchful_until) = (next.min(ended + rest), look + WATCHFUL);
                 }
             }
         }

@@ -9,7 +9,7 @@ use crate::agents::{Consul, Nomad};
 use crate::plan::services::nomad_says;
 use crate::plan::verdict::NomadSays;
 use serde_json::json;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -26,6 +26,8 @@ pub struct Review {
     next_roll_call: Instant,
     /// The allocs that Nomad has called active at or since the last roll call.
     active: HashSet<String>,
+    /// What is wrong with the others, by alloc.
+    findings: BTreeMap<String, Line>,
 }
 
 impl Review {
@@ -37,6 +39,7 @@ impl Review {
             interval: board.settings.interval.max(SHORTEST_INTERVAL),
             next_roll_call: Instant::now(),
             active: HashSet::new(),
+            findings: BTreeMap::new(),
         }
     }
 
@@ -58,34 +61,38 @@ impl Review {
     pub fn round(&mut self) {
         let Some(running) = self.board.state().running.clone() else { return };
         let services = self.sweeper.as_mut().map(Sweeper::list).unwrap_or_default();
-        if Instant::now() >= self.next_roll_call {
+        let is_due = Instant::now() >= self.next_roll_call;
+        if is_due {
             self.roll_call(&running, services.iter().map(|service| service.alloc.as_str()));
             let period = (self.interval * ROLL_CALL_INTERVALS).mul_f64(0.8 + 0.4 * fastrand::f64());
             self.next_roll_call = Instant::now() + period;
+        }
+        // An alloc may just have stopped since the last pass, so findings wait for the next round.
+        if !is_due || self.board.settings.once {
+            self.findings.retain(|id, _| running.contains_key(id));
+            self.board.state().metrics.disowned =
+                self.findings.values().filter(|line| line.event == "disowned").count();
+            self.board.post("roll call", self.findings.values().cloned().collect());
         }
         if let Some(sweeper) = &mut self.sweeper {
             sweeper.sweep(&services, &mut self.active, &mut self.inquirer);
         }
     }
 
-    /// Reports the running allocs that Nomad hides or holds to be over. It frees nothing.
+    /// Finds the running allocs that Nomad hides or holds to be over. It frees nothing.
     fn roll_call<'a>(&mut self, running: &'a Allocs, with_services: impl Iterator<Item = &'a str>) {
-        let (mut lines, mut disowned) = (Vec::new(), 0);
         let attached = running.iter().map(|(id, region)| (id.as_str(), region.as_deref()));
-        let mut local = attached.clone().chain(with_services.map(|id| (id, None))).peekable();
-        self.active.clear();
-        if local.peek().is_some() {
-            while let (None, Some((id, region))) = (&self.inquirer.node_id, local.next()) {
-                self.inquirer.ask(id, region);
-            }
-            if let Err(why) = self.read_list() {
-                lines.push(Line::warning("api_error", format!("cannot list this node's allocs: {why}")));
-            }
-        }
+        let listed = self.list_active(attached.clone().chain(with_services.map(|id| (id, None))));
+        let failure = listed
+            .as_ref()
+            .err()
+            .map(|why| Line::warning("api_error", format!("cannot list this node's allocs: {why}")));
+        self.board.post("list", Vec::from_iter(failure));
+        self.active = listed.unwrap_or_default();
+        self.findings.clear();
         for (id, region) in attached.filter(|(id, _)| !self.active.contains(*id)) {
-            lines.push(match self.inquirer.ask(id, region) {
+            let finding = match self.inquirer.ask(id, region) {
                 NomadSays::Over { status, .. } => {
-                    disowned += 1;
                     let message = format!(
                         "a process runs in its sandbox, though Nomad says {status}; it is left alone"
                     );
@@ -93,18 +100,27 @@ impl Review {
                 }
                 NomadSays::NoAnswer { why } => Line::warning("api_error", why),
                 _ => continue,
-            });
+            };
+            self.findings.insert(id.into(), finding);
         }
-        self.board.state().metrics.disowned = disowned;
-        self.board.post("roll call", lines);
     }
 
-    fn read_list(&mut self) -> crate::agents::Result<()> {
-        let Some(node_id) = self.inquirer.node_id.clone() else { return Ok(()) };
-        let allocs = self.inquirer.list(&node_id)?.into_iter();
-        let active =
-            allocs.filter(|alloc| matches!(nomad_says(Some(&alloc.status)), NomadSays::Active { .. }));
-        self.active.extend(active.map(|alloc| alloc.id));
-        Ok(())
+    /// `local` are allocs of this node, any of which can tell the node's ID. With none, Nomad is not asked.
+    fn list_active<'a>(
+        &mut self,
+        local: impl Iterator<Item = (&'a str, Option<&'a str>)>,
+    ) -> crate::agents::Result<HashSet<String>> {
+        for (id, region) in local {
+            if self.inquirer.node_id.is_none() {
+                self.inquirer.ask(id, region);
+            }
+            if let Some(node_id) = self.inquirer.node_id.clone() {
+                let allocs = self.inquirer.list(&node_id)?.into_iter();
+                let active = allocs
+                    .filter(|alloc| matches!(nomad_says(Some(&alloc.status)), NomadSays::Active { .. }));
+                return Ok(active.map(|alloc| alloc.id).collect());
+            }
+        }
+        Ok(HashSet::new())
     }
 }

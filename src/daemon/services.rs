@@ -65,7 +65,7 @@ impl Sweeper {
     /// An alloc that is in `active` and has a process costs Nomad no request.
     pub fn sweep(&mut self, services: &[Service], active: &mut HashSet<String>, inquirer: &mut Inquirer) {
         let lines = self.judge_all(services, active, inquirer);
-        let lines = lines.unwrap_or_else(|error| vec![Line::error("warned", error.to_string())]);
+        let lines = lines.unwrap_or_else(|error| vec![Line::error("sweep_failed", error.to_string())]);
         self.grace.end_round();
         self.attempts.retain(|_, attempt| Instant::now() < attempt.backoff.until + MEMORY);
         let count = |event: &str| lines.iter().filter(|line| line.event == event).count();
