@@ -25,10 +25,11 @@ fn wait_for_more_visits(lab: &Lab) {
 }
 
 /// The lines of the node's rules and file listings that still speak of one of these allocs.
+/// /run/netns is Nomad's, and an old Nomad sometimes fails to unmount a young alloc's namespace.
 fn traces(lab: &Lab, allocs: &[Alloc], addresses: &HashSet<IpAddr>) -> Vec<String> {
     let everything = lab.node.sh(
         "nft list ruleset 2>/dev/null; iptables-save; ls /sys/class/net
-         find /var/lib/cni /var/lib/allocnet /run/cni /run/netns 2>/dev/null || true",
+         find /var/lib/cni /var/lib/allocnet /run/cni 2>/dev/null || true",
     );
     let is_trace = |line: &&str| {
         let mut words = line.split(|c: char| !c.is_ascii_digit() && c != '.');
@@ -85,8 +86,9 @@ fn jobs_answer_throughout_and_leave_nothing(nomad: Nomad) {
     for job in &jobs {
         lab.stop_job(job);
     }
-    lab.wait_until("Nomad to remove the namespaces", || {
-        lab.node.list("/run/netns").is_empty()
+    // libcni removes an alloc's result once the whole chain has taken its DEL.
+    lab.wait_until("every DEL to succeed", || {
+        lab.node.list("/var/lib/cni/results").is_empty()
     });
     assert_eq!(traces(&lab, &allocs, &addresses), [""; 0]);
     assert!(lab.node.leases().is_empty());
