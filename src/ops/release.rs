@@ -45,7 +45,7 @@ pub fn release(node: &Node, request: &Request) -> Result<Report> {
         };
         failures.note(outcome).is_some()
     });
-    if chosen.iter().any(|entry| entry.record().is_none_or(|record| record.from_reference)) {
+    if chosen.iter().any(|entry| entry.record().is_none_or(Record::may_have_leftovers)) {
         // Its DNAT rule would lead to whoever gets the address next.
         failures.note(leftovers::sweep(node, false));
     }
@@ -83,7 +83,7 @@ fn permit(network: &str, id: &str, facts: &Facts, force: bool) -> Result<String>
 fn release_record(node: &Node, key: &Key, force: bool) -> Result<()> {
     let lock = node.store.lock(Scope::Attachment(key))?;
     let permit = |facts: &Facts| permit(key.network(), key.id(), facts, force);
-    let Some(record): Option<Record> = recover::load(node, &lock, key)? else {
+    let Some(record) = recover::load(node, &lock, key)? else {
         if node.store.load(key)? == Stored::Torn {
             let reason = permit(&Observer::new(node).torn(key))?;
             node.store.remove(key)?;

@@ -6,6 +6,7 @@ mod support;
 mod lab;
 
 mod containerd;
+mod doctor;
 mod firewalls;
 mod live_switch;
 mod lost_namespace;

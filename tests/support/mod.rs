@@ -22,6 +22,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod cni;
+mod doctor;
 mod inventory;
 mod netns;
 mod network;
@@ -37,6 +38,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 pub use cni::*;
+pub use doctor::*;
 pub use netns::*;
 pub use network::*;
 pub use node::*;
