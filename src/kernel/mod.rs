@@ -20,7 +20,7 @@ pub mod systemd;
 
 pub use addresses::Address;
 pub use links::{Device, Veth};
-pub use namespace::{Net, Sandbox};
+pub use namespace::{Net, Sandbox, VISITOR};
 
 use nix::errno::Errno;
 use std::io;

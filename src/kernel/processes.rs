@@ -1,7 +1,7 @@
 //! Which threads are in which network namespace.
 
 use super::host::net_inode;
-use super::namespace::VISITOR;
+
 use super::unless;
 use crate::plan::verdict::Process;
 use nix::errno::Errno;
@@ -28,15 +28,18 @@ impl Thread {
         self.folder().join("ns/net")
     }
 
-    /// Nothing for a thread of allocnet's that only looks in.
+    /// Its process, by the thread's own name. Nothing if the thread has ended.
     pub fn process(self) -> Option<Process> {
-        let name = name_at(&self.folder());
-        (name != VISITOR).then_some(Process { pid: self.pid, name })
+        Some(Process { pid: self.pid, name: name_at(&self.folder())? })
+    }
+
+    pub fn unnamed(self) -> Process {
+        Process { pid: self.pid, name: "short-lived".into() }
     }
 }
 
-fn name_at(folder: &Path) -> String {
-    String::from_utf8_lossy(&fs::read(folder.join("comm")).unwrap_or_default()).trim_end().into()
+fn name_at(folder: &Path) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(folder.join("comm")).ok()?).trim_end().into())
 }
 
 #[derive(Clone, Debug, Default)]
@@ -95,5 +98,5 @@ pub fn socket_owner(inode: u32) -> Option<Process> {
         open.iter().any(|fd| fs::read_link(format!("/proc/{pid}/fd/{fd}")).is_ok_and(|link| link == name))
     };
     let pid = numbered("/proc").ok()?.into_iter().find(has_it)?;
-    Some(Process { pid, name: name_at(Path::new(&format!("/proc/{pid}"))) })
+    Some(Process { pid, name: name_at(Path::new(&format!("/proc/{pid}")))? })
 }

@@ -5,7 +5,7 @@ use super::census::Census;
 use super::{Node, Result, veth};
 use crate::kernel::host::{self, INITIAL_PID_NAMESPACE, Mounts};
 use crate::kernel::processes::{self, Threads};
-use crate::kernel::{Device, Sandbox};
+use crate::kernel::{Device, Sandbox, VISITOR};
 use crate::model::{HostId, Key, Record, SandboxId};
 use crate::plan::verdict::{ClaimFacts, Facts, NomadSays, Process, SandboxFacts, judge};
 use crate::store::claims::Claim;
@@ -19,6 +19,9 @@ use std::time::Duration;
 /// many steps in all for that, so that gc right after a lost namespace finds it gone.
 const FADE_STEPS: u32 = 30;
 const FADE_STEP: Duration = Duration::from_millis(10);
+
+/// If threads keep ending in a sandbox for this many scans, something runs there.
+const MAX_SCANS: usize = 4;
 
 pub struct Observer<'a> {
     node: &'a Node,
@@ -110,18 +113,30 @@ impl<'a> Observer<'a> {
 
     /// A process in `sandbox`. Unless the namespace is known to be `alive`, its inode may be
     /// another's by now, and the cookie is compared too.
-    pub fn process_in(&self, sandbox: &SandboxId, alive: bool) -> Result<Option<Process>> {
-        for thread in self.threads().by_namespace.get(&sandbox.inode).into_iter().flatten() {
-            let Some(process) = thread.process() else { continue };
-            // A thread that has ended since the scan counts: it may have left a child behind.
-            if alive
-                || Sandbox::open(&thread.namespace_path())?
-                    .is_none_or(|found| found.id.cookie == sandbox.cookie)
-            {
-                return Ok(Some(process));
+    fn process_in(&self, sandbox: &SandboxId, alive: bool) -> Result<Option<Process>> {
+        let (mut rescanned, mut ended) = (None, None);
+        for _ in 0..MAX_SCANS {
+            ended = None;
+            let threads = rescanned.as_ref().unwrap_or(self.threads());
+            for thread in threads.by_namespace.get(&sandbox.inode).into_iter().flatten() {
+                let cookie = match alive {
+                    true => Some(sandbox.cookie),
+                    false => Sandbox::open(&thread.namespace_path())?.map(|found| found.id.cookie),
+                };
+                match (cookie, thread.process()) {
+                    (Some(cookie), _) if cookie != sandbox.cookie => {}
+                    (_, Some(process)) if process.name == VISITOR => {}
+                    (Some(_), Some(process)) => return Ok(Some(process)),
+                    _ => ended = Some(thread.unnamed()),
+                }
             }
+            if ended.is_none() {
+                break;
+            }
+            // A thread that has ended since the scan may have left a child behind.
+            rescanned = Some(processes::scan());
         }
-        Ok(None)
+        Ok(ended)
     }
 
     /// The sandbox itself, if a path or a thread leads to it.

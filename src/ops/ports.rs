@@ -11,6 +11,7 @@ use crate::model::{
 use crate::plan::addressing;
 use crate::plan::ports::{self, Activity, Admission, Claimants};
 use crate::plan::verdict::{Facts, judge};
+use crate::rules::elements::Slot;
 use crate::store::{self, Scope, Stored};
 use ipnetwork::IpNetwork;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -285,6 +286,11 @@ pub fn publish(
     node.store.index_ports(&after.key, &port_numbers)?;
     if after != *before || node.store.load(&after.key)? == Stored::Missing {
         node.store.save(&after)?;
+    }
+    if manner == Manner::Insist {
+        // Also where the rules are in place already: an ADD may have been killed just after them.
+        let held = after.bindings().iter().filter(|binding| claimants.holds(&after, binding));
+        flows.to.extend(held.filter_map(|binding| Slot::of_port(binding.socket).sticky_socket()));
     }
     *record = after;
     flows.extend(ruleset::apply(node, &host, before, record)?);
