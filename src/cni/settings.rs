@@ -82,7 +82,17 @@ impl Settings {
         if bytes.len() > MAX_CONFIG {
             return Err(Error::Syntax(format!("larger than the limit of {} MiB", MAX_CONFIG >> 20)));
         }
-        let document: Value = toml::from_slice(bytes).map_err(|error| Error::Syntax(error.to_string()))?;
+        let document: Value = toml::from_slice(bytes).map_err(|error| {
+            let before = String::from_utf8_lossy(
+                bytes.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default(),
+            );
+            let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
+            Error::Syntax(format!(
+                "line {}, column {column}: {}",
+                before.matches('\n').count() + 1,
+                error.message()
+            ))
+        })?;
         let root = Field::root(&document);
         let mut networks = BTreeMap::new();
         for (name, section) in root.get("networks")?.members()? {

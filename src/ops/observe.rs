@@ -113,7 +113,7 @@ impl<'a> Observer<'a> {
 
     /// A process in `sandbox`. Unless the namespace is known to be `alive`, its inode may be
     /// another's by now, and the cookie is compared too.
-    fn process_in(&self, sandbox: &SandboxId, alive: bool) -> Result<Option<Process>> {
+    pub fn process_in(&self, sandbox: &SandboxId, alive: bool) -> Result<Option<Process>> {
         let (mut rescanned, mut ended) = (None, None);
         for _ in 0..MAX_SCANS {
             ended = None;
