@@ -80,7 +80,8 @@ impl Net {
             // An interface too small for IPv6, or a kernel without it, has no such addresses.
             let dumped = unless(
                 &[Errno::ENODEV, Errno::EOPNOTSUPP],
-                self.channel.dump(GetAddress(request), Address::read),
+                self.channel
+                    .dump_busy(GetAddress(request), Address::read, |found| (found.device, found.network)),
             )?;
             let of_family = |address: &Address| family_of(address.ip()) == family;
             addresses.extend(dumped.into_iter().flatten().filter(of_family));

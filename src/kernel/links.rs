@@ -121,7 +121,9 @@ impl Net {
     /// Every interface, or the ports of one bridge.
     pub fn devices(&self, bridge: Option<u32>) -> Result<Vec<Device>> {
         let request = query(0, bridge.map(LinkAttribute::Controller));
-        self.channel.dump(request, Device::read).step(|| "list the interfaces".into())
+        self.channel
+            .dump_busy(request, Device::read, |device| device.index)
+            .step(|| "list the interfaces".into())
     }
 
     /// Whether the namespace of `device`'s other end has lost its last user. The kernel removes

@@ -11,13 +11,16 @@ use rtnetlink::packet_core::{
     NlasIterator,
 };
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
+use std::time::Duration;
 
 const HEADER: usize = 16;
 /// The kernel fills at most 32 KiB for one read of a dump.
 const RECEIVE_BUFFER: usize = 64 << 10;
-const DUMP_TRIES: usize = 20;
+const DUMP_TRIES: u64 = 50;
+const DISTURBED_DUMPS: usize = 3;
 
 #[derive(Debug)]
 pub struct Channel {
@@ -71,17 +74,46 @@ impl Channel {
         message: impl NetlinkSerializable + Clone,
         mut read: impl FnMut(&[u8]) -> Option<T>,
     ) -> io::Result<Vec<T>> {
-        for _ in 0..DUMP_TRIES {
-            let mut items = Vec::new();
-            let consistent = self.exchange(message.clone(), NLM_F_DUMP, |payload| {
-                items.extend(read(payload));
-                true
-            })?;
-            if consistent {
+        for attempt in 0..DUMP_TRIES {
+            if let (items, true) = self.dump_once(message.clone(), &mut read)? {
                 return Ok(items);
             }
+            std::thread::sleep(Duration::from_millis(attempt));
         }
         Err(io::Error::other("the kernel's table kept changing; try again"))
+    }
+
+    /// For tables that a stream of ADDs never leaves alone for long enough: links, addresses and
+    /// routes. An entry is missed only if its neighbour goes just between two parts of a dump, so
+    /// the union of a few disturbed dumps has all that was there throughout.
+    pub fn dump_busy<T, K: Ord>(
+        &self,
+        message: impl NetlinkSerializable + Clone,
+        mut read: impl FnMut(&[u8]) -> Option<T>,
+        key: impl Fn(&T) -> K,
+    ) -> io::Result<Vec<T>> {
+        let mut union = BTreeMap::new();
+        for _ in 0..DISTURBED_DUMPS {
+            match self.dump_once(message.clone(), &mut read)? {
+                (items, true) => return Ok(items),
+                (items, false) => union.extend(items.into_iter().map(|item| (key(&item), item))),
+            }
+        }
+        Ok(union.into_values().collect())
+    }
+
+    /// The entries, and whether the table stood still.
+    fn dump_once<T>(
+        &self,
+        message: impl NetlinkSerializable,
+        mut read: impl FnMut(&[u8]) -> Option<T>,
+    ) -> io::Result<(Vec<T>, bool)> {
+        let mut items = Vec::new();
+        let consistent = self.exchange(message, NLM_F_DUMP, |payload| {
+            items.extend(read(payload));
+            true
+        })?;
+        Ok((items, consistent))
     }
 
     /// Hands each reply to `more` until that says no or the kernel is done.

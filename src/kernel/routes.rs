@@ -13,7 +13,7 @@ use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 use std::net::IpAddr;
 
 /// A route as the kernel has it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Installed {
     pub dst: IpNetwork,
     /// Of several next hops, the first one's.
@@ -60,7 +60,9 @@ impl Net {
     /// The routes of every table for which `keep` is true.
     pub fn routes(&self, keep: impl Fn(&Installed) -> bool) -> Result<Vec<Installed>> {
         let read = |payload: &[u8]| Installed::read(payload).filter(&keep);
-        self.channel.dump(GetRoute(RouteMessage::default()), read).step(|| "list the routes".into())
+        self.channel
+            .dump_busy(GetRoute(RouteMessage::default()), read, |route| *route)
+            .step(|| "list the routes".into())
     }
 
     /// The route that a packet to `address` would take. No packet is sent.
