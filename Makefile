@@ -5,7 +5,7 @@ SHELL_SCRIPTS = $(shell grep -rIlE '^.!.*\b(ba)?sh\b' $(wildcard .ci scripts pac
 # `ip`, `nft` and `iptables` are not on an ordinary user's PATH on Debian.
 export PATH := $(PATH):/usr/sbin:/sbin
 
-.PHONY: build lint test e2e demo bench crash soak fuzz clean
+.PHONY: build lint test e2e demo bench crash soak fuzz vm-test dist dist-test clean
 
 # The static release executable. Naming the target keeps +crt-static away from procedural macros.
 build:
@@ -65,6 +65,21 @@ fuzz:
 		cargo fuzz run --sanitizer none $(FUZZ_FLAGS) $$target fuzz/corpus/$$target fuzz/seeds/$$target \
 			-- -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1; \
 	done
+
+# Debian's kernel in QEMU: kernel tests, power cuts and systemd. `ONLY=units` picks one; see tests/vm/run.
+vm-test: build
+	scripts/deps vm-test
+	tests/vm/run $(ONLY)
+
+# A tarball, a Debian package and their checksums, in dist/.
+dist: build
+	scripts/deps dist
+	scripts/dist
+
+# Installs and removes those in throw-away namespaces, and tries `cargo install`. Needs root.
+dist-test: dist
+	scripts/deps dist-test
+	tests/dist/run $(ONLY)
 
 clean:
 	cargo clean
