@@ -1,7 +1,9 @@
 //! A network's file, checked as a runtime and then each of allocnet's roles would read it.
 
 use super::spelling::{self, nearest};
-use super::{Command, Config, Error, Field, MAX_CONFIG, Result, Role, Settings, Version, parse_json};
+use super::{
+    Command, Config, DaemonSettings, Error, Field, MAX_CONFIG, Result, Role, Settings, Version, parse_json,
+};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -29,7 +31,8 @@ impl Findings {
     }
 
     pub fn of_settings(bytes: &[u8]) -> Self {
-        Settings::parse(bytes).err().map(Self::of_error).unwrap_or_default()
+        let read = Settings::parse(bytes).and_then(|settings| DaemonSettings::read(&settings));
+        read.err().map(Self::of_error).unwrap_or_default()
     }
 
     pub fn of_network(bytes: &[u8], shape: Shape) -> Self {

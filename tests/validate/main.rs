@@ -193,6 +193,8 @@ fn the_file_is_read_as_the_runtime_reads_it() {
 fn the_settings_file_is_known_by_its_ending() {
     assert_finds("config.toml", "reservedPorts = \"22\"\r\n", &[], &[]);
     assert_finds("config.toml", "\nreservedPorts = 22,", &["line 2"], &[]);
+    let bad = "[daemon]\ninterval = \"soon\"";
+    assert_finds("config.toml", bad, &["daemon.interval"], &[]);
     let bad = "[networks.nomad]\nmtu = 5";
     assert_finds("CONFIG.TOML", bad, &["networks.nomad.mtu"], &[]);
 }
