@@ -44,5 +44,6 @@ mod recovery;
 mod reference_claims;
 mod reserved_ports;
 mod scale;
+mod stored_state;
 mod verdict;
 mod vlan;
