@@ -158,13 +158,19 @@ impl Contender {
         workloads
     }
 
-    /// Attaches more workloads, each with an idle task.
-    pub fn fill(&self, count: usize) {
+    /// Attaches more workloads.
+    pub fn attach(&self, count: usize) -> Vec<Workload> {
         let workloads = self.workloads(count);
         // The peers fail when two ADDs race to make the bridge or the shared chains.
         let (first, others) = workloads.split_at(1);
         self.add_concurrently(first, 1);
         self.add_concurrently(others, 2);
+        workloads
+    }
+
+    /// Attaches more workloads, each with an idle task.
+    pub fn fill(&self, count: usize) {
+        let workloads = self.attach(count);
         let task = "nsenter --net=/run/netns/$id sleep 86400 >/dev/null 2>&1 & :";
         self.for_each_id(&workloads, task);
     }

@@ -82,7 +82,7 @@ pub fn gc_after_reboot(report: &mut Report, rounds: usize) {
         contender.network = Network::nomad(Role::Native)
             .named(&format!("net{thousands}"))
             .subnets(&[&format!("10.{thousands}.0.0/20")]);
-        contender.add_concurrently(&contender.workloads(1000), 2);
+        contender.attach(1000);
         contender
             .node
             .sh(&format!("cp -a /var/lib '{disk}/saved-{thousands}000'"));

@@ -7,6 +7,7 @@ mod lab;
 
 mod containerd;
 mod doctor;
+mod examples;
 mod firewalls;
 mod live_switch;
 mod lost_namespace;
