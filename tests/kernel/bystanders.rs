@@ -154,7 +154,8 @@ fn del_frees_a_sandbox_whose_path_now_leads_to_the_host(role: Role) {
     node.add(&network, &web).ok();
     node.sh("ln -sf /proc/1/ns/net /run/pause");
 
-    node.call_chain(&network, "DEL", &web, None);
+    // The call may refuse the path; what counts is that it cleans up.
+    let _ = node.call_chain(&network, "DEL", &web, None);
 
     assert_eq!((node.veths(), node.claims()), (vec![], vec![]));
 }
