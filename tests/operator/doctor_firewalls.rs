@@ -10,7 +10,7 @@ fn flushed_rules_and_single_elements_are_missed() {
         ("nft delete table inet allocnet", "nftables lacks"),
         (
             "nft list maps inet | awk '$1 == \"map\" {print \"flush map inet allocnet\", $2}' | nft -f -",
-            "lacks 1 of",
+            "\"web\"",
         ),
         ("iptables -F ALLOCNET-FORWARD", SUBNET_V4),
     ] {

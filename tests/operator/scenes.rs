@@ -83,7 +83,9 @@ impl Node {
     /// Every file of the state with its time, and all that the kernel has of the network.
     pub fn snapshot(&self) -> String {
         let files = "find /var/lib /etc/allocnet -printf '%p %s %T@ %l\\n' | sort";
-        let kernel = "ip -brief link; ip -4 -brief address; cat /proc/sys/net/ipv4/ip_forward";
+        // Not the carrier, which the kernel reports in its own time.
+        let kernel =
+            "grep . /sys/class/net/*/flags /proc/sys/net/ipv4/ip_forward; ip -4 -oneline address";
         self.sh(&format!("{files}; {kernel}; nft --stateless list ruleset"))
     }
 }

@@ -6,7 +6,6 @@ use crate::model::Record;
 use crate::ops::survey::Entry;
 use crate::ops::usage::{BRIDGE_PORTS, usage};
 use crate::plan::doctor::{Finding, leases as decide};
-use crate::plan::ports::Claimants;
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
@@ -89,8 +88,7 @@ pub fn full_bridges(look: &Look) -> Checked<Vec<Finding>> {
 }
 
 pub fn waiting_ports(look: &Look) -> Checked<Vec<Finding>> {
-    let (node, records) = (look.node()?, look.entries()?.iter().filter_map(Entry::record));
-    Ok(decide::waiting(&look.living()?, &Claimants::of(records.filter(|record| node.is_current(record)))))
+    Ok(decide::waiting(&look.living()?, &look.claimants()?))
 }
 
 pub fn port_listeners(look: &Look) -> Checked<Vec<Finding>> {

@@ -1,7 +1,7 @@
 //! `allocnet doctor`'s checks. Each is independent, and none changes anything.
 //!
-//! No lock is taken, so a call in progress can look like a fault. A finding counts only if another
-//! look shows it too.
+//! No lock is taken, so a call in progress can look like a fault. A finding counts only if no call
+//! touched its attachment meanwhile, and a second look shows it too.
 
 mod cluster;
 mod leases;
@@ -14,14 +14,14 @@ use crate::kernel::{self, Address, Device, processes};
 use crate::model::{Protocol, Record, Socket};
 use crate::plan::doctor::leases::Lease;
 use crate::plan::doctor::{Finding, Severity};
+use crate::plan::ports::Claimants;
 use crate::plan::verdict::{Facts, State};
+use crate::store::Scope;
 use crate::{agents, store};
 use std::cell::OnceCell;
 use std::collections::HashSet;
 use std::time::Duration;
 
-/// On a node where calls keep coming, each look may catch another one in the middle.
-const MAX_LOOKS: usize = 8;
 const LOCAL_PAUSE: Duration = Duration::from_millis(100);
 /// A Nomad client batches its reports to the servers.
 const AGENT_PAUSE: Duration = Duration::from_secs(1);
@@ -94,23 +94,21 @@ impl Outcome {
 pub fn examine(options: &Options) -> Vec<Outcome> {
     let first = Look::new(options);
     let mut outcomes = Vec::from(CHECKS.map(|(name, basis, run)| first.run(name, basis, run)));
-    for _ in 1..MAX_LOOKS {
-        let mut doubted: Vec<_> = CHECKS.iter().zip(&mut outcomes).collect();
-        doubted.retain(|((_, basis, _), outcome)| *basis != Basis::Steady && !outcome.findings.is_empty());
-        if doubted.is_empty() {
-            break;
-        }
-        let asks_agents = doubted.iter().any(|((_, basis, _), _)| *basis == Basis::Agents);
-        std::thread::sleep(if asks_agents { AGENT_PAUSE } else { LOCAL_PAUSE });
-        let look = Look::new(options);
-        for (&(name, basis, run), outcome) in doubted {
-            let earlier: HashSet<String> = outcome.findings.drain(..).map(|found| found.subject).collect();
-            *outcome = look.run(name, basis, run);
-            outcome.findings.retain(|found| earlier.contains(&found.subject) || found.subject == UNCHECKED);
-        }
-        if !look.overlapped_a_call() {
-            break;
-        }
+    let mut doubted: Vec<_> = CHECKS.iter().zip(&mut outcomes).collect();
+    doubted.retain(|((_, basis, _), outcome)| {
+        outcome.findings.iter().any(|found| *basis != Basis::Steady || found.subject == UNCHECKED)
+    });
+    if doubted.is_empty() {
+        return outcomes;
+    }
+    let asks_agents = doubted.iter().any(|((_, basis, _), _)| *basis == Basis::Agents);
+    std::thread::sleep(if asks_agents { AGENT_PAUSE } else { LOCAL_PAUSE });
+    let second = Look::new(options);
+    for (&(name, basis, run), outcome) in doubted {
+        let earlier: HashSet<String> = outcome.findings.drain(..).map(|found| found.subject).collect();
+        let is_known = |found: &Finding| earlier.contains(&found.subject) || earlier.contains(UNCHECKED);
+        *outcome = second.run(name, basis, run);
+        outcome.findings.retain(|found| is_known(found) || found.subject == UNCHECKED);
     }
     outcomes
 }
@@ -189,11 +187,30 @@ impl<'a> Look<'a> {
             _ => run(self),
         };
         let (findings, skipped) = match result {
-            Ok(findings) => (findings, None),
+            Ok(findings) => (self.without_disturbed(findings), None),
             Err(Halt::Skipped(why)) => (Vec::new(), Some(why)),
             Err(Halt::Failed(why)) => (vec![unchecked(&why)], None),
         };
         Outcome { check, findings, skipped }
+    }
+
+    /// Whether no call has been at work on the record since it was read. What was seen of it in
+    /// between is then no half-done state.
+    fn is_undisturbed(&self, record: &Record) -> bool {
+        self.node.as_ref().is_ok_and(|node| {
+            !node.store.is_locked(Scope::Attachment(&record.key))
+                && node.store.load(&record.key).is_ok_and(|now| now.record().as_ref() == Some(record))
+        })
+    }
+
+    fn without_disturbed(&self, mut findings: Vec<Finding>) -> Vec<Finding> {
+        let subjects: HashSet<&str> = findings.iter().map(|found| found.subject.as_str()).collect();
+        let entries = self.survey.get().into_iter().flatten().flat_map(|survey| &survey.entries);
+        let named = entries.filter_map(Entry::record).filter(|record| subjects.contains(record.key.id()));
+        let disturbed: HashSet<&str> =
+            named.filter(|record| !self.is_undisturbed(record)).map(|record| record.key.id()).collect();
+        findings.retain(|found| !disturbed.contains(found.subject.as_str()));
+        findings
     }
 
     /// The check `kernel` reports why there is none.
@@ -234,6 +251,11 @@ impl<'a> Look<'a> {
         Ok(records.filter(|record| node.is_current(record)).collect())
     }
 
+    fn claimants(&self) -> Checked<Claimants<'_>> {
+        let (node, records) = (self.node()?, self.entries()?.iter().filter_map(Entry::record));
+        Ok(Claimants::of(records.filter(|record| node.is_current(record))))
+    }
+
     fn devices(&self) -> Checked<&Vec<Device>> {
         once(&self.devices, || Ok(self.node()?.net.devices(None)?))
     }
@@ -248,16 +270,6 @@ impl<'a> Look<'a> {
             let listeners = kernel::listeners::listeners(Protocol::ALL)?;
             Ok(listeners.iter().map(|listener| (listener.socket, listener.inode)).collect())
         })
-    }
-
-    fn overlapped_a_call(&self) -> bool {
-        let (Ok(node), Some(Ok(survey))) = (&self.node, self.survey.get()) else { return false };
-        let is_claim = |entry: &&Entry| matches!(entry.subject, survey::Subject::Claim(..));
-        let seen: HashSet<_> =
-            survey.entries.iter().filter(|entry| !is_claim(entry)).map(Entry::names).collect();
-        let keys = node.store.keys().unwrap_or_default();
-        survey.entries.iter().any(|entry| entry.facts == Facts::InProgress)
-            || seen != keys.iter().map(|key| (key.network(), key.id(), key.ifname())).collect()
     }
 }
 

@@ -6,15 +6,17 @@ use crate::kernel::sysctl::Sysctl;
 use crate::model::{Family, Link, Record, subnet_of};
 use crate::ops::forwarding::{self, Gap};
 use crate::ops::repair::{self, Interfaces};
-use crate::ops::{leftovers, ruleset};
+use crate::ops::{leftovers, recover};
 use crate::plan::doctor::Finding;
 use crate::plan::doctor::firewall::{self, Interface, Packet};
 use crate::plan::doctor::host::{self, HostRoute};
 use crate::plan::doctor::leases::{REPLACE, RUN_GC};
+use crate::rules::elements;
 use crate::rules::forwarding::is_refused;
+use crate::rules::layout::{self, Rule, Table};
 use crate::store;
 use ipnetwork::IpNetwork;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 fn by_name<'a>(look: &'a Look) -> Checked<HashMap<&'a str, &'a Device>> {
     Ok(look.devices()?.iter().map(|device| (device.name.as_str(), device)).collect())
@@ -59,15 +61,37 @@ pub fn broken_attachments(look: &Look) -> Checked<Vec<Finding>> {
     Ok(findings)
 }
 
+/// gc's comparison cannot say whose rules are missing, and so not whether a call explains it.
+/// Rules that nobody needs are no fault: a plain DEL leaves its subnet's.
+fn lacking_rules<'a>(look: &Look, living: &[&'a Record]) -> Checked<Vec<&'a Record>> {
+    let (node, claimants) = (look.node()?, look.claimants()?);
+    let listed = node.netfilter()?.rules(Table::Inet.into(), None)?;
+    let rules: HashSet<_> = listed.iter().map(|rule| (rule.chain.as_str(), rule.comment.as_str())).collect();
+    let has_all = |wanted: &[Rule]| wanted.iter().all(|rule| rules.contains(&(rule.chain, &rule.comment)));
+    let is_intact = has_all(&layout::fixed(Table::Inet, &node.boot));
+    let installed = recover::all_elements(node)?;
+    let installed: BTreeMap<_, _> = installed.iter().map(|element| (&element.slot, element)).collect();
+    let is_served = |record: &Record| {
+        let (own, shared) =
+            (elements::of(record, |binding| claimants.holds(record, binding)), layout::shared(record));
+        (is_intact || (own.is_empty() && shared.is_empty()))
+            && has_all(&shared)
+            && own.iter().all(|element| installed.get(&element.slot) == Some(&element))
+    };
+    Ok(living.iter().copied().filter(|record| !is_served(record)).collect())
+}
+
 pub fn missing_rules(look: &Look) -> Checked<Vec<Finding>> {
     const REMEDY: &str = "run `allocnet gc`; `allocnet daemon` puts rules back by itself";
     let (node, living) = (look.node()?, look.living()?);
     let mut findings = Vec::new();
-    // Rules that nobody needs harm nobody, and a plain DEL leaves a subnet's.
-    let missing = if living.is_empty() { 0 } else { ruleset::drift(node, None)?.missing };
-    if missing > 0 {
+    let mut deprived = lacking_rules(look, &living)?;
+    deprived.retain(|record| look.is_undisturbed(record));
+    if let Some(first) = deprived.first() {
+        let others =
+            if deprived.len() > 1 { format!(" and {} more", deprived.len() - 1) } else { String::new() };
         let cause =
-            format!("nftables lacks {missing} of allocnet's rules and elements, as after a firewall reload");
+            format!("nftables lacks rules of {}{others}, as after a firewall reload", first.describe());
         findings.push(Finding::problem("nftables", cause, REMEDY));
     }
     for gap in forwarding::gaps(node, living)? {

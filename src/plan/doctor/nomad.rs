@@ -1,7 +1,7 @@
 //! Where the leases differ from what Nomad believes.
 
-use super::Finding;
 use super::leases::Lease;
+use super::{Finding, Severity};
 use crate::model::{PortList, Record, listed};
 use crate::plan::verdict::{Facts, NomadSays, SandboxFacts};
 use ipnetwork::IpNetwork;
@@ -127,6 +127,13 @@ pub fn misplaced_ports(client: &Client, living: &[&Record]) -> Vec<Finding> {
             findings.push(Finding::problem(&alloc.id, cause, remedy).only_a_warning_if(is_default));
         }
     }
+    // Under Nomad's default this is true of every port, and one example says it all.
+    let alike: Vec<Finding> = findings.extract_if(.., |found| found.severity == Severity::Warning).collect();
+    findings.extend(alike.first().map(|first| {
+        let more =
+            if alike.len() > 1 { format!("; so are {} more ports", alike.len() - 1) } else { String::new() };
+        Finding { cause: format!("{}{more}", first.cause), ..first.clone() }
+    }));
     findings
 }
 
