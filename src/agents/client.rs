@@ -125,16 +125,23 @@ impl Reply<'_> {
 
     pub fn json<T: DeserializeOwned>(self) -> Result<T> {
         let Self { client, response, secrets } = self.accepted()?;
+        let (agent, declared) = (client.describe(), response.body().content_length());
         let mut body = response.into_body().into_reader().take(MAX_ANSWER);
-        serde_json::from_reader(BufReader::new(&mut body)).map_err(|error| {
-            let (agent, why) = (client.describe(), quoted(&error.to_string(), &secrets));
-            match body.limit() {
-                0 => {
-                    Error::Garbled { agent, why: format!("it is over the limit of {} MiB", MAX_ANSWER >> 20) }
-                }
-                _ if error.is_io() => Error::Unreachable { agent, why },
-                _ => Error::Garbled { agent, why },
+        let fits = declared.is_none_or(|length| length <= MAX_ANSWER);
+        match fits.then(|| serde_json::from_reader(BufReader::new(&mut body))) {
+            Some(Ok(value)) => Ok(value),
+            Some(Err(error)) if body.limit() > 0 => {
+                let why = quoted(&error.to_string(), &secrets);
+                Err(if error.is_io() {
+                    Error::Unreachable { agent, why }
+                } else {
+                    Error::Garbled { agent, why }
+                })
             }
-        })
+            _ => Err(Error::Garbled {
+                agent,
+                why: format!("it is over the limit of {} MiB", MAX_ANSWER >> 20),
+            }),
+        }
     }
 }

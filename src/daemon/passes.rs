@@ -21,14 +21,13 @@ use std::time::{Duration, Instant};
 
 /// How often the witnesses are looked at.
 const LOOK: Duration = Duration::from_secs(1);
-/// Nomad learns of an alloc's end a little after its last process has gone, so it is asked again
-/// this often, for so long.
-const FOLLOW_UP: Duration = Duration::from_secs(2);
+/// The shortest pause before a pass that is brought forward.
+const REST: Duration = Duration::from_secs(2);
+/// Nomad learns of an alloc's end a little after its last process has gone, so for this long it is
+/// asked again after each rest.
 const WATCHFUL: Duration = Duration::from_secs(20);
 /// Lets the grace periods that began in one pass end in one pass.
 pub const GRACE_SLACK: Duration = Duration::from_millis(250);
-/// A pass that is brought forward follows a rest of this many times the length of the last one.
-const REST: u32 = 5;
 
 /// One life of an attachment: its key, its sandbox's cookie, and when its record was made.
 type Life = (Key, Option<u64>, u64);
@@ -44,6 +43,7 @@ pub struct Passes {
     witnesses: Witnesses,
     /// The last pass found an alloc with no process that Nomad holds to be active.
     nomad_lags: bool,
+    watchful_until: Instant,
 }
 
 impl Passes {
@@ -58,19 +58,18 @@ impl Passes {
             grace: Grace::new(board.settings.grace),
             witnesses: Witnesses::default(),
             nomad_lags: false,
+            watchful_until: Instant::now(),
         }
     }
 
     /// Until the daemon is told to stop.
     pub fn run(mut self) -> ExitCode {
         let interval = self.board.settings.interval;
-        let mut watchful_until = Instant::now();
         loop {
-            let started = Instant::now();
             self.pass();
-            let (ended, rest) = (Instant::now(), started.elapsed() * REST);
-            let watchful = self.nomad_lags && ended < watchful_until;
-            let pause = if watchful { FOLLOW_UP.max(rest).min(interval) } else { interval };
+            let ended = Instant::now();
+            let watchful = self.nomad_lags && ended < self.watchful_until;
+            let pause = if watchful { REST.min(interval) } else { interval };
             let deadlines = self.deadlines().map(|deadline| deadline + GRACE_SLACK);
             let mut next = deadlines.fold(ended + pause, Instant::min);
             loop {
@@ -82,7 +81,7 @@ impl Passes {
                     break;
                 }
                 if self.witnesses.del_is_overdue(&self.store) {
-                    (next, watchful_until) = (next.min(ended + rest), look + WATCHFUL);
+                    next = next.min(ended + REST);
                 }
             }
         }
@@ -128,6 +127,9 @@ impl Passes {
             return NomadSays::NotAsked;
         }
         let asked = Instant::now();
+        if self.witnesses.had_process(&record.key) {
+            self.watchful_until = asked + WATCHFUL;
+        }
         let mut answer = self.inquirer.ask(record.key.id(), record.labels.region.as_deref());
         self.nomad_lags |= matches!(answer, NomadSays::Active { .. });
         if let NomadSays::Over { status, settled } = &mut answer {

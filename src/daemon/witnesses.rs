@@ -7,36 +7,55 @@ use crate::store::{Store, Stored};
 use nix::errno::Errno;
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
+use std::collections::HashMap;
 
 /// One process from each sandbox.
 #[derive(Debug, Default)]
-pub struct Witnesses {
-    running: Vec<(Pid, Key)>,
-    /// Attachments whose process had ended at the last look.
-    ended: Vec<Key>,
+pub struct Witnesses(HashMap<Key, Witness>);
+
+#[derive(Clone, Copy, Debug)]
+enum Witness {
+    Running(Pid),
+    /// Since the look before this one.
+    JustEnded,
+    Ended,
 }
 
 impl Witnesses {
     pub fn of(entries: &[Entry]) -> Self {
         let witness = |entry: &Entry| match (&entry.facts, entry.record()) {
             (Facts::Sandbox(SandboxFacts { process: Some(process), .. }), Some(record)) => {
-                Some((Pid::from_raw(process.pid.cast_signed()), record.key.clone()))
+                Some((record.key.clone(), Witness::Running(Pid::from_raw(process.pid.cast_signed()))))
             }
             _ => None,
         };
-        Self { running: entries.iter().filter_map(witness).collect(), ended: Vec::new() }
+        Self(entries.iter().filter_map(witness).collect())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.running.is_empty() && self.ended.is_empty()
+        self.0.is_empty()
+    }
+
+    pub fn had_process(&self, key: &Key) -> bool {
+        self.0.contains_key(key)
     }
 
     /// Whether an attachment has outlived its process by a whole look. The usual DEL comes sooner.
     pub fn del_is_overdue(&mut self, store: &Store) -> bool {
-        let overdue = self.ended.drain(..).any(|key| !matches!(store.load(&key), Ok(Stored::Missing)));
-        // No signal is sent: this only asks whether the process exists.
-        let ended = self.running.extract_if(.., |(pid, _)| kill(*pid, None) == Err(Errno::ESRCH));
-        self.ended.extend(ended.map(|(_, key)| key));
+        let mut overdue = false;
+        for (key, witness) in &mut self.0 {
+            match *witness {
+                // No signal is sent: this only asks whether the process exists.
+                Witness::Running(pid) if kill(pid, None) == Err(Errno::ESRCH) => {
+                    *witness = Witness::JustEnded
+                }
+                Witness::JustEnded => {
+                    overdue |= !matches!(store.load(key), Ok(Stored::Missing));
+                    *witness = Witness::Ended;
+                }
+                Witness::Running(_) | Witness::Ended => {}
+            }
+        }
         overdue
     }
 }
