@@ -4,8 +4,12 @@
 mod support;
 
 mod lab;
+#[path = "../daemon/running.rs"]
+mod running;
 
+mod consul;
 mod containerd;
+mod daemon;
 mod doctor;
 mod examples;
 mod firewalls;
