@@ -9,9 +9,6 @@
 //!
 //! A failed test prints the end of each agent's log.
 
-// Not every part of the lab has a test on it yet.
-#![allow(dead_code)]
-
 mod agents;
 mod api;
 mod job;
