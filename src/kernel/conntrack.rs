@@ -2,7 +2,7 @@
 
 use super::netlink::{Attributes, Channel, attribute, nested, octets};
 use super::nft::Netfilter;
-use super::{Result, Step, unless};
+use super::{Net, Result, Step, unless};
 use crate::model::{Family, Protocol, Socket};
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily, NetfilterSubsystem,
@@ -34,13 +34,17 @@ const MAX_FILTERS: usize = 16;
 pub struct Flows {
     /// Those that one of these addresses started or answers.
     pub of: BTreeSet<IpAddr>,
-    /// Those sent to one of these sockets, none of which is a wildcard.
+    /// Those sent to one of these sockets.
     pub to: BTreeSet<Socket>,
     /// Those that one of these addresses started towards the outside of its subnet, without NAT.
     pub unmasqueraded: BTreeMap<IpAddr, ipnetwork::IpNetwork>,
 }
 
 impl Flows {
+    pub fn is_empty(&self) -> bool {
+        self.of.is_empty() && self.to.is_empty() && self.unmasqueraded.is_empty()
+    }
+
     pub fn extend(&mut self, more: Self) {
         self.of.extend(more.of);
         self.to.extend(more.to);
@@ -130,7 +134,19 @@ fn delete_one_by_one(channel: &Channel, family: Family, flows: &Flows) -> io::Re
 }
 
 impl Netfilter {
-    pub fn forget(&self, flows: &Flows) -> Result<()> {
+    /// A wildcard socket stands for each address of `host`, so that flows to the same port of other
+    /// hosts are spared.
+    pub fn forget(&self, host: &Net, mut flows: Flows) -> Result<()> {
+        let wildcards: Vec<Socket> =
+            flows.to.extract_if(.., |socket| socket.host_ip.is_unspecified()).collect();
+        if !wildcards.is_empty() {
+            for local in host.addresses(None)? {
+                let same_family =
+                    wildcards.iter().filter(|socket| socket.host_ip.is_ipv4() == local.ip().is_ipv4());
+                flows.to.extend(same_family.map(|socket| Socket { host_ip: local.ip(), ..*socket }));
+            }
+        }
+        let flows = &flows;
         for family in Family::BOTH {
             let (filters, unfilterable) = flows.count(family);
             // Many kernels invert the comparison of IPv6 addresses in a filter, and would delete

@@ -31,7 +31,7 @@ pub fn boot_time() -> Result<SystemTime> {
 
 pub fn identity(net: &Net) -> Result<HostId> {
     let inode = |kind: &str| {
-        let path = format!("/proc/self/ns/{kind}");
+        let path = format!("/proc/thread-self/ns/{kind}");
         std::fs::metadata(&path).map(|namespace| namespace.ino()).step(|| format!("inspect {path}"))
     };
     Ok(HostId {

@@ -47,8 +47,9 @@ impl Iptables {
                 break;
             }
         }
-        let names =
-            std::fs::read_to_string(family.pick("/proc/net/ip_tables_names", "/proc/net/ip6_tables_names"));
+        let names = std::fs::read_to_string(
+            family.pick("/proc/thread-self/net/ip_tables_names", "/proc/thread-self/net/ip6_tables_names"),
+        );
         if names.is_ok_and(|names| names.lines().any(|name| name == table)) {
             backends.push(Backend::Legacy);
         }

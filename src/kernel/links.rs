@@ -1,6 +1,6 @@
 //! Bridges, veths and their settings.
 
-use super::netlink::{Attributes, array};
+use super::netlink::{Attributes, array, attribute, nested};
 use super::{Net, Result, Sandbox, Step, unless};
 use crate::model::Mac;
 use netlink_packet_route::RouteNetlinkMessage::{self, DelLink, GetLink, NewLink, SetLink};
@@ -14,6 +14,12 @@ use rtnetlink::{LinkBridge, LinkBridgePort, LinkBridgeVlan, LinkMessageBuilder, 
 use std::ops::RangeInclusive;
 use std::os::fd::AsRawFd;
 
+const IFLA_INET_CONF: u16 = 1;
+const IFLA_INET6_CONF: u16 = 2;
+const IPV4_DEVCONF_FORWARDING: usize = 1;
+const IPV4_DEVCONF_ARP_NOTIFY: u16 = 22;
+const IPV4_DEVCONF_ROUTE_LOCALNET: usize = 26;
+const DEVCONF_ACCEPT_RA: usize = 3;
 const IFLA_BRPORT_MODE: u16 = 4;
 const IFLA_BRPORT_ISOLATED: u16 = 33;
 const IFLA_BR_VLAN_FILTERING: u16 = 7;
@@ -39,6 +45,10 @@ pub struct Device {
     pub peer_namespace: Option<i32>,
     /// A bridge's default VLAN, if it filters VLANs.
     pub default_vlan: Option<u16>,
+    /// Three of its sysctls. Reading those in /proc gets slower with every namespace on the host.
+    pub accepts_ra: bool,
+    pub forwards_ipv4: bool,
+    pub routes_localnet: bool,
 }
 
 impl Device {
@@ -50,7 +60,14 @@ impl Device {
         let (data, port) = (info.nested(libc::IFLA_INFO_DATA), info.nested(libc::IFLA_INFO_SLAVE_DATA));
         let kind = info.text(libc::IFLA_INFO_KIND).unwrap_or_default();
         let filters_vlans = kind == "bridge" && data.array(IFLA_BR_VLAN_FILTERING) == Some([1]);
+        let setting = |family: i32, list: u16, position: usize| {
+            let values = attributes.nested(libc::IFLA_AF_SPEC).nested(family as u16).bytes(list);
+            values.and_then(|values| array(values, 4 * position)).is_some_and(|value| value != [0; 4])
+        };
         Some(Self {
+            accepts_ra: setting(libc::AF_INET6, IFLA_INET6_CONF, DEVCONF_ACCEPT_RA),
+            forwards_ipv4: setting(libc::AF_INET, IFLA_INET_CONF, IPV4_DEVCONF_FORWARDING - 1),
+            routes_localnet: setting(libc::AF_INET, IFLA_INET_CONF, IPV4_DEVCONF_ROUTE_LOCALNET - 1),
             index: u32::from_ne_bytes(array(payload, 4)?),
             name: attributes.text(libc::IFLA_IFNAME)?,
             alias: attributes.text(libc::IFLA_IFALIAS),
@@ -211,6 +228,13 @@ impl Net {
 
     pub fn set_promiscuous(&self, device: &Device) -> Result<()> {
         self.set(device, "promiscuous mode", |link| link.promiscuous(true))
+    }
+
+    /// Makes the interface announce its IPv4 addresses whenever its MAC is set.
+    pub fn set_arp_notify(&self, device: &Device) -> Result<()> {
+        let settings = nested(IFLA_INET_CONF, &[attribute(IPV4_DEVCONF_ARP_NOTIFY, 1u32.to_ne_bytes())]);
+        let by_family = nested(libc::IFLA_AF_SPEC, &[nested(libc::AF_INET as u16, &[settings])]);
+        self.set(device, "arp_notify", |link| link.append_extra_attribute(LinkAttribute::Other(by_family)))
     }
 
     pub fn set_port_flags(&self, port: &Device, hairpin: bool, isolated: bool) -> Result<()> {

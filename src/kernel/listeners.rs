@@ -59,7 +59,8 @@ pub fn listeners(protocols: impl IntoIterator<Item = Protocol>) -> Result<Vec<Li
     let channel = Channel::open(NETLINK_SOCK_DIAG).step(describe)?;
     let mut listeners = Vec::new();
     // Asking for SCTP would load its module, and without the module there is no such socket.
-    let present = |protocol: &Protocol| *protocol != Protocol::Sctp || Path::new("/proc/net/sctp").exists();
+    let present =
+        |protocol: &Protocol| *protocol != Protocol::Sctp || Path::new("/proc/thread-self/net/sctp").exists();
     for protocol in protocols.into_iter().filter(present) {
         for request in Family::BOTH.map(|family| Request(family, protocol)) {
             let found =

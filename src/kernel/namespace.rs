@@ -9,14 +9,16 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{CloneFlags, setns};
+use nix::sys::prctl;
 use nix::sys::statfs::{NSFS_MAGIC, statfs};
+use std::ffi::CString;
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-/// The name of the threads that enter a sandbox, by which a search for its processes skips them.
+/// A thread's name while it is in a sandbox, by which a search for processes there skips it.
 pub const VISITOR: &str = "allocnet-visit";
 
 /// The links, addresses and routes of one namespace.
@@ -96,18 +98,23 @@ impl Sandbox {
     }
 
     /// Runs `work` inside, as sysctls need.
-    pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    pub fn run<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         visit(&self.file, work).step(|| format!("enter the network namespace {:?}", self.id.path))?
     }
 }
 
-/// A thread of its own goes in and ends there, so no failure can leave the caller inside.
-fn visit<T: Send>(namespace: &File, work: impl FnOnce() -> T + Send) -> io::Result<T> {
-    std::thread::scope(|scope| {
-        let visitor = std::thread::Builder::new().name(VISITOR.into()).spawn_scoped(scope, || {
-            setns(namespace, CloneFlags::CLONE_NEWNET)?;
-            Ok(work())
-        })?;
-        visitor.join().unwrap_or_else(|_| Err(io::Error::other("the visiting thread panicked")))
-    })
+/// Takes the calling thread in and out again. A thread of its own would add a tenth to each call.
+fn visit<T>(namespace: &File, work: impl FnOnce() -> T) -> io::Result<T> {
+    let (home, name) = (File::open("/proc/thread-self/ns/net")?, prctl::get_name()?);
+    prctl::set_name(&CString::new(VISITOR)?)?;
+    let outcome = setns(namespace, CloneFlags::CLONE_NEWNET).map(|()| work());
+    if outcome.is_ok()
+        && let Err(error) = setns(&home, CloneFlags::CLONE_NEWNET)
+    {
+        // Going on would take the sandbox for the host. Every operation survives a kill.
+        drop(writeln!(io::stderr(), "allocnet: cannot return to the host's network namespace: {error}"));
+        std::process::exit(1);
+    }
+    prctl::set_name(&name)?;
+    Ok(outcome?)
 }

@@ -28,9 +28,12 @@ impl Thread {
         self.folder().join("ns/net")
     }
 
-    /// Its process, by the thread's own name. Nothing if the thread has ended.
-    pub fn process(self) -> Option<Process> {
-        Some(Process { pid: self.pid, name: name_at(&self.folder())? })
+    /// Its process, by the thread's own name. Nothing if it has ended or left the namespace `inode`.
+    pub fn process_in(self, inode: u64) -> Option<Process> {
+        let name = name_at(&self.folder())?;
+        // Asked second: a visitor takes its own name back only after it has left.
+        let inside = net_inode(fs::read_link(self.namespace_path()).ok()?.to_str()?) == Some(inode);
+        inside.then_some(Process { pid: self.pid, name })
     }
 
     pub fn unnamed(self) -> Process {

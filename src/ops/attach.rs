@@ -266,18 +266,23 @@ fn build(
     let only_leased = spec.link.is_none() && spec.ipam.is_some() && before.lease.is_none();
     let flows =
         if only_leased { Default::default() } else { ports::publish(node, &before, record, wanted, manner)? };
-    forwarding::ensure(node, Some(record))?;
-    if let (Some(link), Some(sandbox), Some(_)) = (&record.link, sandbox, &spec.link) {
-        if spec.loopback {
-            loopback::set(sandbox, true)?;
+    let connect = || {
+        forwarding::ensure(node, Some(record))?;
+        if let (Some(link), Some(sandbox), Some(_)) = (&record.link, sandbox, &spec.link) {
+            if spec.loopback {
+                loopback::set(sandbox, true)?;
+            }
+            outcome = describe(call, link, &veth::plug(node, record, link, sandbox)?);
+        } else if record.is_isolated() {
+            repair::host_side(node, record)?;
         }
-        outcome = describe(call, link, &veth::plug(node, record, link, sandbox)?);
-    } else if record.is_isolated() {
-        repair::host_side(node, record)?;
+        repair::switches(node, record, true).map(|()| outcome)
+    };
+    if spec.link.is_some() {
+        node.forget_during(flows, connect)
+    } else {
+        connect().inspect(|_| node.forget(flows))
     }
-    repair::switches(record, true)?;
-    node.forget(flows);
-    Ok(outcome)
 }
 
 fn from_pool(node: &Node, record: &mut Record, pool: &PoolSpec, dns: Dns) -> Result<Outcome> {

@@ -49,7 +49,9 @@ pub fn ensure(node: &Node, key: &Key, spec: &LinkSpec, mtu: Option<u32>) -> Resu
             "{name} already exists and is no bridge; choose another name in the key `bridge`"
         )));
     }
-    Sysctl::of(Family::V6, name, "accept_ra").ensure(false)?;
+    if bridge.accepts_ra {
+        Sysctl::of(Family::V6, name, "accept_ra").set(false)?;
+    }
     if spec.promiscuous && !bridge.is_promiscuous {
         node.net.set_promiscuous(&bridge)?;
     }

@@ -206,7 +206,7 @@ fn mend(
     let mut failures = Failures::default();
     if let Some(flows) = failures.note(ports::publish(node, &before, &mut record, wanted, Manner::Yield)) {
         node.forget(flows);
-        failures.note(repair::switches(&record, true));
+        failures.note(repair::switches(node, &record, true));
     }
     if (record.active_link().is_some(), record.active_ports().is_some())
         != (before.active_link().is_some(), before.active_ports().is_some())

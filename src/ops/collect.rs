@@ -2,11 +2,11 @@
 
 use super::observe::Observer;
 use super::repair::{self, Interfaces};
-use super::survey::{self, Entry};
+use super::survey::{self, Entry, Subject};
 use super::{Failures, Node, Result, adopt, forwarding, free, leftovers, tidy};
 use crate::model::{EventKind, Record};
-use crate::plan::verdict::{NomadSays, State};
-use crate::store::{self, Scope};
+use crate::plan::verdict::{Facts, NomadSays, State};
+use crate::store::{self, Scope, Stored};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
@@ -46,6 +46,7 @@ pub fn collect(node: &Node, options: &Options, ask: impl FnMut(&Record) -> Nomad
     let (mut report, mut failures) = (Report::default(), Failures::default());
     let Options { dry_run, data_dirs } = options;
     if !dry_run {
+        failures.note(free_earlier_boots(node, &mut report.freed));
         failures.note(
             node.store
                 .lock(Scope::Import)
@@ -102,4 +103,25 @@ pub fn collect(node: &Node, options: &Options, ask: impl FnMut(&Record) -> Nomad
     }
     report.errors = failures.0;
     Ok(report)
+}
+
+/// A boot's first pass may find thousands of records that are dead at a glance. Freeing those
+/// first spares every later step from reading them and their claims again. What fails here is
+/// tried again, and reported, by the rest of the pass.
+fn free_earlier_boots(node: &Node, freed: &mut Vec<Entry>) -> Result<()> {
+    if node.store.note::<LastGc>(LAST_GC_NOTE)?.is_some_and(|last| last.boot == node.boot) {
+        return Ok(());
+    }
+    let observer = Observer::new(node);
+    for key in node.store.keys()? {
+        if let Ok(Stored::Record(record)) = node.store.load(&key)
+            && record.boot != node.boot
+        {
+            let entry = Entry::new(Subject::Record(record), Facts::EarlierBoot);
+            if matches!(free::if_still_dead(node, &observer, &entry), Ok(true)) {
+                freed.push(entry);
+            }
+        }
+    }
+    Ok(())
 }

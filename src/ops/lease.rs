@@ -358,8 +358,8 @@ pub fn release(node: &Node, record: &Record, by_name: bool, keep_hint: bool) -> 
     if let Some(lease) = &record.lease {
         let pool = pool_of(record, lease);
         let remove = |address: IpAddr| -> Result<()> {
-            // Checked before locking too, so that a wiped folder is not made again.
-            if pool.claim(address)?.is_none() {
+            // Locking would make a wiped folder again.
+            if matches!(pool.folder().try_exists(), Ok(false)) {
                 return Ok(());
             }
             let lock = pool.lock()?;

@@ -4,7 +4,7 @@ use super::Result;
 use crate::kernel::conntrack::Flows;
 use crate::kernel::nft::Netfilter;
 use crate::kernel::{Net, host};
-use crate::model::{Event, EventKind, FORMAT, HostId, Key, Labels, Record, SandboxId, Socket};
+use crate::model::{Event, EventKind, FORMAT, HostId, Key, Labels, Record, SandboxId};
 use crate::store::claims::{Pool, USUAL_DATA_DIRS};
 use crate::store::{self, Store};
 use std::cell::{OnceCell, RefCell};
@@ -85,26 +85,36 @@ impl Node {
         Ok(pools.into_iter().collect())
     }
 
-    /// Forgets tracked flows. A wildcard socket stands for each of the host's addresses, so that
-    /// flows to the same port of other hosts are spared. Failing to is no reason to fail a call:
-    /// the entries run out by themselves.
-    pub fn forget(&self, mut flows: Flows) {
-        let mut forget = || -> Result<()> {
-            let wildcards: Vec<Socket> =
-                flows.to.extract_if(.., |socket| socket.host_ip.is_unspecified()).collect();
-            if !wildcards.is_empty() {
-                for local in self.net.addresses(None)? {
-                    let same_family =
-                        wildcards.iter().filter(|socket| socket.host_ip.is_ipv4() == local.ip().is_ipv4());
-                    flows.to.extend(same_family.map(|socket| Socket { host_ip: local.ip(), ..*socket }));
-                }
-            }
-            if flows.of.is_empty() && flows.to.is_empty() && flows.unmasqueraded.is_empty() {
-                return Ok(());
-            }
-            Ok(self.netfilter()?.forget(&flows)?)
+    /// Forgets tracked flows. Failing to is no reason to fail a call: they run out by themselves.
+    pub fn forget(&self, flows: Flows) {
+        if !flows.is_empty() {
+            self.warn_of(self.netfilter().and_then(|netfilter| Ok(netfilter.forget(&self.net, flows)?)));
+        }
+    }
+
+    /// Runs `work` while a second thread forgets the flows, which walks the kernel's whole table.
+    pub fn forget_during<T>(&self, flows: Flows, work: impl FnOnce() -> T) -> T {
+        if flows.is_empty() {
+            return work();
+        }
+        // Closing a netfilter socket may wait for RCU, so the thread hands its own back.
+        let forget = || {
+            Netfilter::open()
+                .and_then(|netfilter| netfilter.forget(&Net::open()?, flows.clone()).map(|()| netfilter))
         };
-        if let Err(error) = forget() {
+        std::thread::scope(|scope| {
+            let helper = std::thread::Builder::new().spawn_scoped(scope, forget);
+            let outcome = work();
+            match helper.ok().and_then(|helper| helper.join().ok()) {
+                Some(forgotten) => self.warn_of(forgotten.map(drop).map_err(Into::into)),
+                None => self.forget(flows.clone()),
+            }
+            outcome
+        })
+    }
+
+    fn warn_of(&self, result: Result<()>) {
+        if let Err(error) = result {
             self.log(Event::new(EventKind::Warned, error.to_string()));
         }
     }

@@ -123,7 +123,7 @@ impl<'a> Observer<'a> {
                     true => Some(sandbox.cookie),
                     false => Sandbox::open(&thread.namespace_path())?.map(|found| found.id.cookie),
                 };
-                match (cookie, thread.process()) {
+                match (cookie, thread.process_in(sandbox.inode)) {
                     (Some(cookie), _) if cookie != sandbox.cookie => {}
                     (_, Some(process)) if process.name == VISITOR => {}
                     (Some(_), Some(process)) => return Ok(Some(process)),
@@ -133,7 +133,7 @@ impl<'a> Observer<'a> {
             if ended.is_none() {
                 break;
             }
-            // A thread that has ended since the scan may have left a child behind.
+            // A thread that has ended or left since the scan may have left a child behind.
             rescanned = Some(processes::scan());
         }
         Ok(ended)

@@ -3,11 +3,8 @@
 use super::observe::Observer;
 use super::{Error, Node, Result, free, recover, ruleset};
 use crate::kernel::conntrack::Flows;
-use crate::kernel::sysctl::Sysctl;
 use crate::kernel::{listeners, processes};
-use crate::model::{
-    Binding, Family, Key, Localnet, OnPortInUse, PortSpec, Ports, PublishOn, Record, Socket, listed,
-};
+use crate::model::{Binding, Key, Localnet, OnPortInUse, PortSpec, Ports, PublishOn, Record, Socket, listed};
 use crate::plan::addressing;
 use crate::plan::ports::{self, Activity, Admission, Claimants};
 use crate::plan::verdict::{Facts, judge};
@@ -323,9 +320,4 @@ fn rank(admission: Admission, socket: &Socket, warnings: &mut Vec<String>) -> Re
             Ok(rank)
         }
     }
-}
-
-/// The switch that lets the host reach a mapped port through 127.0.0.1. Its guard must be in place.
-pub fn localnet_switch(record: &Record) -> Option<Sysctl> {
-    Some(Sysctl::of(Family::V4, &record.active_ports()?.localnet.as_ref()?.interface, "route_localnet"))
 }

@@ -83,7 +83,7 @@ pub fn attachment(node: &Node, seen: &Record) -> Result<()> {
     }
     if veth::host_end(node, &record)?.is_some_and(|outer| outer.is_up) {
         failures.note(host_side(node, &record));
-        failures.note(switches(&record, false));
+        failures.note(switches(node, &record, false));
     }
     failures.finish()
 }
@@ -120,11 +120,23 @@ pub fn host_side(node: &Node, record: &Record) -> Result<()> {
 }
 
 /// Turns on the sysctls that the record needs. Host-wide forwarding is left to a runtime's call.
-pub fn switches(record: &Record, forwarding_too: bool) -> Result<()> {
-    let gateways =
-        record.active_link().filter(|_| forwarding_too).map(|link| link.gateways()).unwrap_or_default();
-    let forwarding = gateways.iter().map(|gateway| Sysctl::forwarding(Family::of(gateway.ip())));
-    Ok(forwarding.chain(ports::localnet_switch(record)).try_for_each(|switch| switch.ensure(true))?)
+pub fn switches(node: &Node, record: &Record, forwarding_too: bool) -> Result<()> {
+    if let Some(link) = record.active_link().filter(|_| forwarding_too) {
+        for gateway in link.gateways() {
+            // Turning IPv4 forwarding on or off for the host does so for each interface.
+            let is_on = gateway.is_ipv4() && node.net.device("lo")?.is_some_and(|lo| lo.forwards_ipv4);
+            if !is_on {
+                Sysctl::forwarding(Family::of(gateway.ip())).ensure(true)?;
+            }
+        }
+    }
+    // Its guard is among the rules, which are in place by now.
+    if let Some(localnet) = record.active_ports().and_then(|ports| ports.localnet.as_ref())
+        && node.net.device(&localnet.interface)?.is_some_and(|device| !device.routes_localnet)
+    {
+        Sysctl::of(Family::V4, &localnet.interface, "route_localnet").set(true)?;
+    }
+    Ok(())
 }
 
 /// Brings allocnet's tables and its rules in other firewalls in line with the records.

@@ -28,7 +28,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    fn new(subject: Subject, facts: Facts) -> Self {
+    pub fn new(subject: Subject, facts: Facts) -> Self {
         Self { subject, verdict: judge(&facts), facts }
     }
 

@@ -50,17 +50,16 @@ pub fn teardown(
         // A failure is no matter: the kernel may be removing it already, and the deletion follows.
         drop(node.net.set_up(veth, false));
     }
-    if in_kernel {
-        let mut flows = failures.note(withdraw(node, record, &rest)).unwrap_or_default();
-        if sections.lease {
-            flows.of.extend(&owned);
+    let mut flows =
+        in_kernel.then(|| failures.note(withdraw(node, record, &rest))).flatten().unwrap_or_default();
+    flows.of.extend(owned.iter().filter(|_| sections.lease));
+    if let Some(veth) = &veth {
+        unplugged = failures.note(node.forget_during(flows, || node.net.delete(veth))).is_some();
+    } else {
+        if sections.lease && cause == Cause::Abandoned {
+            unplugged = failures.note(strip_addresses(node, record)).is_some();
         }
         node.forget(flows);
-    }
-    if let Some(veth) = &veth {
-        unplugged = failures.note(node.net.delete(veth)).is_some();
-    } else if sections.lease && cause == Cause::Abandoned {
-        unplugged = failures.note(strip_addresses(node, record)).is_some();
     }
     if (cause == Cause::Deleted && record.from_reference)
         || (cause == Cause::Abandoned && record.may_have_leftovers())

@@ -137,9 +137,10 @@ fn has_ipv6(link: &Link) -> bool {
 fn configure_inside(sandbox: &Sandbox, inner: &Device, link: &Link) -> Result<()> {
     let (name, dad) = (&inner.name, link.spec.enable_dad);
     if !link.addresses.is_empty() {
+        sandbox.net.set_arp_notify(inner)?;
         sandbox.run(|| {
             let v6 = |setting: &str| Sysctl::of(Family::V6, name, setting);
-            Sysctl::of(Family::V4, name, "arp_notify").set(true)?;
+
             v6("accept_dad").set(dad)?;
             if dad {
                 v6("enhanced_dad").set(true)?;

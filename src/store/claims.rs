@@ -2,13 +2,15 @@
 
 use super::{Lock, Result, files, lock};
 use crate::model::{Key, Record, check_id, check_network};
-use std::fs::OpenOptions;
-use std::io::Write;
+use std::fs::{File, OpenOptions};
+use std::io::{Read, Write};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 /// Where host-local keeps its claims by default, and where Nomad's bridge mode tells it to.
 pub const USUAL_DATA_DIRS: [&str; 2] = ["/var/lib/cni/networks", "/var/run/cni"];
+/// More of a claim than this says nothing about its owner.
+const MAX_CLAIM: usize = 1024;
 const DRAFT: &str = ".allocnet-draft";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,10 +93,15 @@ impl Pool {
 
     pub fn claim(&self, address: IpAddr) -> Result<Option<Claim>> {
         let path = self.path(address);
-        // The time comes second, so that a claim replaced in between looks new and not old.
-        let (Some(bytes), Some(modified)) = (files::read(&path)?, files::modified(&path)?) else {
-            return Ok(None);
+        let read = |file: File| {
+            let mut bytes = Vec::with_capacity(MAX_CLAIM);
+            (&file).take(MAX_CLAIM as u64).read_to_end(&mut bytes)?;
+            // The time comes second, so that a claim written in between looks new and not old.
+            Ok((bytes, files::millis(file.metadata()?.modified()?)))
         };
+        let found =
+            files::optional(File::open(&path).and_then(read)).map_err(files::failed("read", &path))?;
+        let Some((bytes, modified)) = found else { return Ok(None) };
         let text = String::from_utf8_lossy(&bytes);
         let mut words = text.trim_matches(['\0', '\u{feff}']).split_whitespace().map(String::from);
         let id = words.next().filter(|id| check_id(id).is_ok());
@@ -135,9 +142,8 @@ impl Pool {
     /// Written in place: a torn cursor only restarts the round.
     pub fn set_cursor(&self, _: &Lock, set: usize, address: IpAddr) -> Result<()> {
         let (path, text) = (self.path(format!("last_reserved_ip.{set}")), address.to_string());
-        let write = |mut file: std::fs::File| {
-            file.write_all(text.as_bytes()).and_then(|()| file.set_len(text.len() as u64))
-        };
+        let write =
+            |mut file: File| file.write_all(text.as_bytes()).and_then(|()| file.set_len(text.len() as u64));
         files::create(&path, OpenOptions::new().write(true))
             .and_then(write)
             .map_err(files::failed("write", &path))

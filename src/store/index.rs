@@ -10,10 +10,13 @@ use std::path::PathBuf;
 /// The link's text for an address that a namespace holds and no record explains.
 const NOBODY: &str = "unknown";
 
+/// Few enough for a call with a thousand ports, and enough for a thousand attachments.
+const SHARDS: u16 = 64;
+
 fn by_shard(ports: &BTreeSet<u16>) -> BTreeMap<u16, Vec<u16>> {
     let mut shards: BTreeMap<u16, Vec<u16>> = BTreeMap::new();
     for port in ports {
-        shards.entry(port % 256).or_default().push(*port);
+        shards.entry(port % SHARDS).or_default().push(*port);
     }
     shards
 }
@@ -124,10 +127,10 @@ impl Store {
 
     /// Makes the index hold `wanted`, and else only what `keep` accepts. The caller holds the host lock.
     pub fn reindex_ports(&self, wanted: &BTreeSet<(u16, Key)>, keep: impl Fn(&Key) -> bool) -> Result<()> {
-        (0..256).try_for_each(|shard| {
+        (0..SHARDS).try_for_each(|shard| {
             self.edit_shard(shard, |entries| {
                 entries.retain(|(_, key)| keep(key));
-                entries.extend(wanted.iter().filter(|(port, _)| port % 256 == shard).cloned());
+                entries.extend(wanted.iter().filter(|(port, _)| port % SHARDS == shard).cloned());
             })
         })
     }

@@ -5,7 +5,7 @@
 //! hints/NETWORK:ID:IFNAME.json         addresses kept for an alloc that may return
 //! networks/NETWORK.json                each network's latest pool and gateways
 //! index/addresses/SCOPE/ADDRESS        a link that names the address's owner
-//! index/ports/NN                       who may claim the ports that end in the byte NN
+//! index/ports/NN                       who may claim the ports whose remainder by 64 is NN
 //! index/imported/NETWORK               the boot in which the indexes were last filled
 //! notes/NAME.json                      small facts, such as the last gc
 //! events.jsonl, events.1.jsonl         the event log
