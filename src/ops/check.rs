@@ -3,6 +3,8 @@
 
 use super::attach::link_section;
 use super::call::Call;
+use super::import;
+use super::mappings;
 use super::ports::Manner;
 use super::{
     Error, Failures, Node, Result, adopt, delegate, forwarding, lease, ports, recover, repair, veth,
@@ -22,7 +24,7 @@ pub fn check(node: &Node, call: &Call) -> Result<()> {
         (None, _) => None,
     };
     let mut failures = Failures::default();
-    failures.note(adopt::import_once(node, call.key.network(), call.spec.pool()));
+    failures.note(import::import_once(node, call.key.network(), call.spec.pool()));
     let lock = failures.note(node.store.lock(Scope::Attachment(&call.key)));
     let record =
         lock.as_ref().and_then(|lock| failures.note(find_record(node, lock, call, sandbox.as_ref())));
@@ -195,7 +197,7 @@ fn mend(
     }
     let wanted = match &spec.ports {
         Some(ports) if record.active_ports().is_none() => {
-            ports::section(node, &record, ports, &call.addresses(&record))?.or(record.ports.clone())
+            mappings::section(node, &record, ports, &call.addresses(&record))?.or(record.ports.clone())
         }
         _ => record.ports.clone(),
     };

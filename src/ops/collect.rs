@@ -1,9 +1,10 @@
 //! One pass of `allocnet gc` or of the daemon: free the dead, repair the living, report the rest.
 
+use super::import;
 use super::observe::Observer;
 use super::repair::{self, Interfaces};
 use super::survey::{self, Entry, Subject};
-use super::{Failures, Node, Result, adopt, forwarding, free, leftovers, tidy};
+use super::{Failures, Node, Result, forwarding, free, leftovers, tidy};
 use crate::model::{EventKind, Record};
 use crate::plan::verdict::{Facts, NomadSays, State};
 use crate::store::{self, Scope, Stored};
@@ -51,7 +52,7 @@ pub fn collect(node: &Node, options: &Options, ask: impl FnMut(&Record) -> Nomad
             node.store
                 .lock(Scope::Import)
                 .map_err(Into::into)
-                .and_then(|lock| adopt::import(node, &lock, data_dirs.iter().cloned())),
+                .and_then(|lock| import::import(node, &lock, data_dirs.iter().cloned())),
         );
     }
     let survey = survey::survey(node, data_dirs, ask)?;

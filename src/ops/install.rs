@@ -2,8 +2,9 @@
 //! and the node serves calls after each one, so an interrupted run is simply repeated.
 
 use super::collect::{Options, collect};
+use super::import;
 use super::survey::{Entry, Subject, survey, without_nomad};
-use super::{Error, Failures, Node, Result, adopt};
+use super::{Error, Failures, Node, Result};
 use crate::cni::Role;
 use crate::kernel::systemd;
 use crate::store::Scope;
@@ -224,7 +225,7 @@ pub fn settle(node: &Node, folders: &Folders, drop_in: bool) -> Vec<String> {
         let earlier = failures.note(node.store.installation()).flatten();
         let drop_in = drop_in || earlier.is_some_and(|noted| noted.drop_in && noted.bin_dir == folders.bin);
         failures.note(node.store.save_installation(&Installation { bin_dir: folders.bin.clone(), drop_in }));
-        failures.note(adopt::import(node, &lock, []));
+        failures.note(import::import(node, &lock, []));
     }
     failures.0
 }

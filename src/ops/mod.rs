@@ -3,7 +3,8 @@
 //! A record is written before the kernel is touched and removed last. Whatever frees something
 //! goes through [`teardown`], and whatever frees unasked goes through [`free`] first.
 
-pub mod adopt;
+mod adopt;
+mod allocate;
 pub mod attach;
 mod bridge;
 pub mod call;
@@ -16,10 +17,13 @@ pub mod detach;
 pub mod doctor;
 pub mod forwarding;
 pub mod free;
+mod gateway;
+pub mod import;
 pub mod install;
 mod lease;
 pub mod leftovers;
 pub mod loopback;
+mod mappings;
 pub mod metrics;
 mod node;
 pub mod observe;
@@ -28,6 +32,7 @@ pub mod presence;
 mod recover;
 pub mod release;
 pub mod repair;
+mod resume;
 pub mod ruleset;
 pub mod survey;
 pub mod teardown;

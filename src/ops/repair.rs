@@ -1,7 +1,9 @@
 //! Putting back what a live attachment has lost on the host. Nothing here enters a sandbox or
 //! makes a veth: finishing an ADD that was killed is its retry's job.
 
+use super::gateway;
 use super::lease::{self, Gap};
+use super::mappings;
 use super::ports::{self, Manner};
 use super::{Failures, Node, Result, bridge, forwarding, ruleset, veth};
 use crate::kernel::sysctl::Sysctl;
@@ -52,7 +54,9 @@ pub fn faults(node: &Node, host: &Interfaces, record: &Record) -> Result<Vec<Str
         );
     }
     if let Some(section) = record.active_ports().filter(|section| !section.spec.publish_on.is_empty())
-        && !ports::sockets(node, section)?.keys().eq(section.bindings.iter().map(|binding| &binding.socket))
+        && !mappings::sockets(node, section)?
+            .keys()
+            .eq(section.bindings.iter().map(|binding| &binding.socket))
     {
         faults.push("the addresses that publishOn stands for have changed".into());
     }
@@ -110,7 +114,7 @@ pub fn host_side(node: &Node, record: &Record) -> Result<()> {
         return Ok(());
     }
     let bridge = bridge::ensure(node, &record.key, &link.spec, Some(outer.mtu))?;
-    if let Some((device, true)) = bridge::ensure_gateways(node, &record.key, &bridge, link)? {
+    if let Some((device, true)) = gateway::ensure_gateways(node, &record.key, &bridge, link)? {
         node.repaired(record, format!("a gateway was missing on {}", device.name));
     }
     if veth::connect(node, record, link, &bridge, &outer)? {

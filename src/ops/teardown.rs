@@ -1,8 +1,9 @@
 //! The one routine that takes an attachment, or some of its sections, apart. It works from the
 //! record alone, tries every step, and removes only what the attachment still owns.
 
+use super::gateway;
 use super::observe::Observer;
-use super::{Failures, Node, Result, bridge, delegate, lease, leftovers, ports, ruleset, veth};
+use super::{Failures, Node, Result, delegate, lease, leftovers, ports, ruleset, veth};
 use crate::kernel::conntrack::Flows;
 use crate::kernel::sysctl::Sysctl;
 use crate::model::{Event, EventKind, Family, Record, Sections};
@@ -80,7 +81,7 @@ pub fn teardown(
         // A rebuild may have put back what the record still listed.
         flows = failures.note(remove_rules(node, host, record, &rest)).unwrap_or_default();
         if let Some(link) = record.active_link().filter(|_| sections.link && unplugged) {
-            failures.note(bridge::retire_gateways(node, host, &record.key, link));
+            failures.note(gateway::retire_gateways(node, host, &record.key, link));
         }
     }
     if failures.0.is_empty() {

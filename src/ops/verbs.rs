@@ -1,9 +1,11 @@
 //! The protocol's two verbs on a whole network: GC and STATUS.
 
+use super::allocate;
+use super::import;
 use super::observe::Observer;
 use super::survey::{self, Entry, Subject};
 use super::teardown::{Cause, teardown};
-use super::{Error, Failures, Node, Result, adopt, delegate, free, lease, leftovers};
+use super::{Error, Failures, Node, Result, delegate, free, leftovers};
 use crate::model::{Ipam, Key, Sections, Spec};
 use crate::plan::verdict::Facts;
 use crate::store::Scope;
@@ -29,7 +31,7 @@ pub fn gc(
     valid: Option<&BTreeSet<(String, String)>>,
 ) -> Result<()> {
     let mut failures = Failures::default();
-    failures.note(adopt::import_once(node, network, spec.pool()));
+    failures.note(import::import_once(node, network, spec.pool()));
     let entries = survey_network(node, network, spec)?;
     let observer = Observer::new(node);
     for entry in &entries {
@@ -96,7 +98,7 @@ pub fn status(node: &Node, network: &str, spec: &Spec) -> Result<()> {
                     entry.verdict.is_dead()
                         && entry.addresses().iter().any(|address| set.contains(address.ip()))
                 };
-                if lease::is_exhausted(node, &nobody, pool, index)?
+                if allocate::is_exhausted(node, &nobody, pool, index)?
                     && !survey_network(node, network, spec)?.iter().any(reclaimable)
                 {
                     return Err(Error::Unavailable(format!(

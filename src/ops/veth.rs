@@ -1,5 +1,6 @@
 //! An attachment's veth pair: making it, finishing it, and knowing it again.
 
+use super::gateway;
 use super::{Error, Node, Result, bridge};
 use crate::kernel::sysctl::Sysctl;
 use crate::kernel::{Device, Net, Sandbox, Veth};
@@ -65,7 +66,7 @@ pub fn plug(node: &Node, record: &Record, link: &Link, sandbox: &Sandbox) -> Res
             ),
         );
     }
-    let gateway = bridge::ensure_gateways(node, key, &bridge, link)?.map(|(device, _)| device);
+    let gateway = gateway::ensure_gateways(node, key, &bridge, link)?.map(|(device, _)| device);
     let outer = match host_end(node, record)? {
         Some(outer) => outer,
         None => {

@@ -1,0 +1,144 @@
+//! Where an ADD starts from: nothing, an earlier boot, a lost sandbox, or its own last try.
+
+use super::call::Call;
+use super::lease::Gap;
+use super::observe::Observer;
+use super::teardown::{Cause, strip_addresses, teardown};
+use super::{Error, Node, Result, adopt, lease, leftovers, recover, veth};
+use crate::kernel::Sandbox;
+use crate::model::{PoolSpec, Record, Sections};
+use crate::store::Lock;
+
+/// What ADD found, which decides what a failure undoes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    Fresh,
+    /// The alloc was here before, in another sandbox or boot.
+    Returning,
+    /// These sections already exist in this very sandbox.
+    Continuing(Sections),
+}
+
+/// The record to build on. Whatever is refused is refused before anything changes.
+pub fn prepare(node: &Node, lock: &Lock, call: &Call, sandbox: Option<&Sandbox>) -> Result<(Record, Start)> {
+    let (key, spec) = (&call.key, &call.spec);
+    let mut found = recover::load(node, lock, key)?;
+    if let Some(sandbox) = sandbox.filter(|_| spec.link.is_some())
+        && let Some(inner) = sandbox.net.device(key.ifname())?
+    {
+        if found.as_ref().is_none_or(|record| {
+            !node.is_current(record) || (record.link.is_none() && !record.is_own_attachment())
+        }) {
+            found =
+                adopt::from_call(node, lock, call, spec.pool().map(|pool| pool.data_dir.clone()), sandbox)?
+                    .or(found);
+        }
+        let ours = found.as_ref().map(|record| veth::host_end(node, record)).transpose()?.flatten();
+        if ours.is_none()
+            || veth::peer_of(node, sandbox, &inner)?.map(|outer| outer.index) != ours.map(|outer| outer.index)
+        {
+            return Err(Error::InTheWay(format!(
+                "the interface {} already exists in {:?} and is not this attachment's; remove it or use another CNI_IFNAME",
+                inner.name, call.netns
+            )));
+        }
+    }
+
+    let id = sandbox.map(|sandbox| sandbox.id.clone());
+    let fresh = |start: Start| -> Result<(Record, Start)> {
+        let mut record = node.new_record(key, id.clone());
+        record.from_reference = start == Start::Returning && leftovers::may_exist(node, key)?;
+        Ok((record, start))
+    };
+    let Some(mut record) = found else {
+        let returning = spec.sections().lease && !node.store.hint(key)?.is_empty();
+        return fresh(if returning { Start::Returning } else { Start::Fresh });
+    };
+    if record.boot != node.boot {
+        teardown(
+            node,
+            lock,
+            &record,
+            Sections::ALL,
+            Cause::Returning,
+            "it is from an earlier boot, and is being attached again",
+        )?;
+        return fresh(Start::Returning);
+    }
+    // The role that made the interface or the lease says which sandbox this is.
+    let decides = spec.sections().lease || !record.is_own_attachment();
+    let same = record.sandbox.as_ref().map(|id| id.cookie) == id.as_ref().map(|id| id.cookie);
+    if same || !decides || id.is_none() {
+        record.sandbox = if same { id } else { record.sandbox };
+        if spec.link.is_some() && veth::host_end(node, &record)?.is_none() {
+            rename_veth(&mut record);
+        }
+        // The addresses on an existing link are in use, whichever section comes to hold them.
+        let existing = Sections { lease: record.owned().is_some(), ..record.sections() };
+        return Ok((record, Start::Continuing(existing)));
+    }
+
+    leave_old_sandbox(node, &record)?;
+    let fits = |lease: &crate::model::Lease, pool: &PoolSpec| {
+        lease::fits(lease, pool) && unmet_request(&record, pool).is_none()
+    };
+    let keeps_lease = record
+        .lease
+        .as_ref()
+        .zip(spec.pool())
+        .is_some_and(|(lease, pool)| !lease.passive && fits(lease, pool));
+    if !keeps_lease
+        || !node.is_current(&record)
+        || lease::gaps(node, &record)?.iter().any(|gap| matches!(gap, Gap::Lost(_)))
+    {
+        teardown(
+            node,
+            lock,
+            &record,
+            Sections::ALL,
+            Cause::Returning,
+            "it is being attached again in a new sandbox",
+        )?;
+        return fresh(Start::Returning);
+    }
+    node.forget(crate::kernel::conntrack::Flows {
+        of: lease::still_owned(node, &record)?.into_iter().collect(),
+        ..Default::default()
+    });
+    record.sandbox = id;
+    record.host = node.host;
+    rename_veth(&mut record);
+    node.store.save(&record)?;
+    Ok((record, Start::Returning))
+}
+
+/// The next veth gets allocnet's own name, whatever the last one had.
+fn rename_veth(record: &mut Record) {
+    if let Some(link) = &mut record.link {
+        (link.veth, link.veth_index) = (record.key.veth(), None);
+    }
+}
+
+/// Cuts the old sandbox off, unless a task still runs in it.
+fn leave_old_sandbox(node: &Node, record: &Record) -> Result<()> {
+    let facts = Observer::new(node).sandbox(record);
+    let (id, outer) = (record.key.id(), veth::host_end(node, record)?);
+    if let Some(process) = facts.process {
+        return Err(Error::TaskRunning(format!(
+            "{process} still runs in the old network namespace of {id}, and would be cut off; stop it, or let Nomad reschedule the alloc"
+        )));
+    }
+    match (facts.blind.filter(|_| record.sandbox.is_some()), outer) {
+        (Some(why), Some(_)) => Err(Error::TaskRunning(format!(
+            "a task may still run in the old network namespace of {id}: {why}; if none does, run `allocnet release --force {id}`"
+        ))),
+        (_, Some(outer)) => Ok(node.net.delete(&outer)?),
+        (_, None) if record.lease.is_some() && record.link.is_none() => strip_addresses(node, record),
+        (_, None) => Ok(()),
+    }
+}
+
+pub fn unmet_request(record: &Record, pool: &PoolSpec) -> Option<std::net::IpAddr> {
+    let has: Vec<_> = record.addresses().iter().map(|address| address.ip()).collect();
+    pool.requested.iter().copied().find(|address| !has.contains(address))
+}
