@@ -16,6 +16,7 @@ mod doctor_nomad;
 mod habits;
 mod history;
 mod leases;
+mod readme;
 mod release;
 mod scenes;
 mod status;
