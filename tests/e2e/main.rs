@@ -11,6 +11,7 @@ mod consul;
 mod containerd;
 mod daemon;
 mod doctor;
+mod doctor_firewalls;
 mod examples;
 mod firewalls;
 mod live_switch;
