@@ -22,6 +22,7 @@ pub enum Operation {
     /// The sandbox goes with its tasks, and no DEL comes.
     Lose(usize),
     Gc,
+    Daemon,
     Flush,
     Tear(usize, File),
     /// With a seed, the power cut tears some files.
@@ -43,7 +44,7 @@ impl Operation {
             | Self::Del(slot)
             | Self::Lose(slot)
             | Self::Tear(slot, _) => Some(slot),
-            Self::Gc | Self::Flush | Self::Reboot(_) => None,
+            Self::Gc | Self::Daemon | Self::Flush | Self::Reboot(_) => None,
         }
     }
 
@@ -52,7 +53,7 @@ impl Operation {
     }
 
     pub fn is_pass(self) -> bool {
-        matches!(self, Self::Gc)
+        matches!(self, Self::Gc | Self::Daemon)
     }
 
     pub fn name(self) -> &'static str {
@@ -63,6 +64,7 @@ impl Operation {
             Self::Del(_) => "DEL",
             Self::Lose(_) => "lost namespace",
             Self::Gc => "gc",
+            Self::Daemon => "daemon pass",
             Self::Flush => "flush",
             Self::Tear(..) => "torn file",
             Self::Reboot(_) => "reboot",
@@ -84,15 +86,21 @@ pub fn next_step(random: &mut Rng, slots: &[Option<Workload>]) -> Vec<Operation>
     };
     let mut order: Vec<usize> = (0..SLOTS).collect();
     random.shuffle(&mut order);
-    let chosen = order[..count].iter();
-    chosen
-        .map(|&slot| choose(random, slot, slots[slot].as_ref()))
-        .collect()
+    let mut step = Vec::new();
+    for &slot in &order[..count] {
+        step.push(match choose(random, slot, slots[slot].as_ref()) {
+            // A node has one daemon.
+            Operation::Daemon if step.contains(&Operation::Daemon) => Operation::Gc,
+            operation => operation,
+        });
+    }
+    step
 }
 
 fn choose(random: &mut Rng, slot: usize, workload: Option<&Workload>) -> Operation {
     match (random.u8(..100), workload.map(Workload::is_live)) {
-        (0..14, _) => Operation::Gc,
+        (0..9, _) => Operation::Gc,
+        (9..14, _) => Operation::Daemon,
         (14..30, Some(_)) => Operation::Del(slot),
         (30..50, Some(_)) | (50..75, Some(false)) => Operation::Add(slot),
         (50..75, Some(true)) => Operation::Check(slot),

@@ -157,6 +157,7 @@ impl World {
             (Operation::Lose(_), Some(workload)) => workload.lose(node),
             (Operation::Tear(_, file), Some(workload)) => workload.tear(node, file),
             (Operation::Gc, _) => drop(node.gc()),
+            (Operation::Daemon, _) => node.allocnet(&["daemon", "--once"]).ok(),
             _ => unreachable!("{operation:?} does not fit its slot"),
         }
         None

@@ -35,7 +35,7 @@ impl Node {
 fn list_files(folder: &Path, lines: &mut BTreeSet<String>) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let (path, name) = (entry.path(), entry.file_name().into_string().unwrap());
-        let stays = ["events.", "last_reserved_ip.", "last-gc.json", "lock"];
+        let stays = ["events.", "last_reserved_ip.", "lock", "daemon.lock"];
         if path.is_dir() {
             list_files(&path, lines);
         } else if let Ok(owner) = fs::read_link(&path) {
@@ -48,7 +48,7 @@ fn list_files(folder: &Path, lines: &mut BTreeSet<String>) {
             let entries = shard.lines().filter(|entry| !entry.is_empty());
             lines.extend(entries.map(|entry| format!("index port {entry}")));
         } else if !(stays.iter().any(|start| name.starts_with(start))
-            || folder.ends_with("hints") && name.ends_with(".json"))
+            || (folder.ends_with("hints") || folder.ends_with("notes")) && name.ends_with(".json"))
         {
             lines.insert(format!("file {}", path.display()));
         }
