@@ -36,6 +36,9 @@ fn a_broken_settings_file_is_named_with_its_key() {
     node.doctor()
         .problem("settings", &[SETTINGS, "reservedPort"]);
 
+    node.write(SETTINGS, "[daemon]\ninterval = \"often\"\n");
+    node.doctor()
+        .problem("settings", &["daemon.interval", "daemon does not start"]);
     node.write(SETTINGS, "reservedPorts = \"22\"\n");
     node.doctor().silent();
 }

@@ -1,6 +1,7 @@
 //! Checks of how allocnet is installed.
 
 use super::{Checked, Halt, Look};
+use crate::cni::DaemonSettings;
 use crate::kernel::{Step, systemd};
 use crate::ops::install::{EXECUTABLE, GC_UNIT, drop_in_names, enabling_link, unit_path};
 use crate::plan::doctor::{Finding, host};
@@ -18,15 +19,13 @@ pub fn kernel(look: &Look) -> Checked<Vec<Finding>> {
 }
 
 pub fn settings(_: &Look) -> Checked<Vec<Finding>> {
-    let finding = |error: store::Error| {
-        let cause = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
-        Finding::problem(
-            store::settings_path().display(),
-            cause,
-            "mend the file: until then, every ADD fails",
-        )
+    let path = store::settings_path();
+    let (cause, effect) = match store::load_settings().map(|settings| DaemonSettings::read(&settings)) {
+        Ok(Ok(_)) => return Ok(Vec::new()),
+        Ok(Err(error)) => (format!("{}: {error}", path.display()), "the daemon does not start"),
+        Err(error) => (error.to_string(), "every ADD fails"),
     };
-    Ok(store::load_settings().err().map(finding).into_iter().collect())
+    Ok(vec![Finding::problem(path.display(), cause, format!("mend the file: until then, {effect}"))])
 }
 
 pub fn drop_in_links(_: &Look) -> Checked<Vec<Finding>> {
