@@ -171,6 +171,7 @@ pub fn acquire(node: &Node, record: &mut Record, spec: &PoolSpec) -> Result<()> 
         owners.extend(node.store.address_owner(&spec.scope, address)?.flatten());
     }
     owners.extend(node.store.keys()?.into_iter().filter(|other| other.network() == key.network()));
+    owners.retain(|owner| *owner != key);
     owners.sort();
     owners.dedup();
     free::reclaim(node, &owners, &[search.pool.clone().resolved()])?;

@@ -28,7 +28,14 @@ pub fn detach(node: &Node, call: &Call, sections: Sections, data_dir: Option<Pat
             .or(found);
     }
     if let Some(record) = &found {
-        failures.note(teardown(node, &lock, record, with_passive(record, sections), Cause::Deleted, "DEL"));
+        failures.note(teardown(
+            node,
+            &lock,
+            record,
+            with_dependents(record, sections),
+            Cause::Deleted,
+            "DEL",
+        ));
     }
     // The record may not know all that its ID holds: Nomad, for one, moves the folder of claims.
     let knows_all = found.as_ref().is_some_and(|record| {
@@ -56,12 +63,14 @@ fn is_recorded_path(node: &Node, call: &Call) -> bool {
 }
 
 /// The lease's DEL is a chain's last, and no call would come for imported sections after it.
-fn with_passive(record: &Record, sections: Sections) -> Sections {
+fn with_dependents(record: &Record, sections: Sections) -> Sections {
     Sections {
         link: sections.link || (sections.lease && record.link.is_some() && record.active_link().is_none()),
         ports: sections.ports
             || (sections.lease && record.ports.is_some() && record.active_ports().is_none()),
-        ..sections
+        // It has nothing of its own in the kernel, and means nothing without the interface.
+        forwarding: sections.forwarding || sections.link,
+        lease: sections.lease,
     }
 }
 

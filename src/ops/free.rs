@@ -11,9 +11,9 @@ use crate::store::claims::{Claim, Pool};
 use crate::store::{Scope, Stored};
 use std::time::Duration;
 
-/// Long enough for another call that is freeing the same lease, and short because the caller may
-/// hold the lock of its own attachment.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// Long enough for another call that is freeing the same lease on a busy node. It is bounded well
+/// below a lock's usual wait, because the caller may hold the lock of its own attachment.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Whether it was freed. `observer` must be newer than the one that found `entry` dead.
 pub fn if_still_dead(node: &Node, observer: &Observer, entry: &Entry) -> Result<bool> {
@@ -103,7 +103,14 @@ pub fn reclaim(node: &Node, keys: &[Key], pools: &[Pool]) -> Result<()> {
     let warn = |error: super::Error| node.log(Event::new(EventKind::Warned, error.to_string()));
     let mut from_reference = false;
     for entry in &survey.entries {
-        let freed = if_still_dead(node, &observer, entry).map_err(warn) == Ok(true);
+        let freed = match (&entry.facts, entry.record()) {
+            // Somebody may be freeing it this moment, and what it holds is free once they are done.
+            (Facts::InProgress, Some(record)) if observer.is_dead(record) => {
+                free_record(node, &Observer::new(node), record, &entry.facts)
+            }
+            _ => if_still_dead(node, &observer, entry),
+        };
+        let freed = freed.map_err(warn) == Ok(true);
         from_reference |= freed && entry.record().is_none_or(Record::may_have_leftovers);
     }
     if from_reference {
