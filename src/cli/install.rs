@@ -119,7 +119,10 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
         report.notes.push(format!("{} is up to date.", folders.executable().display()));
     }
     if report.was_applied() {
-        report.warnings.extend(install::settle(&node, &folders, *drop_in));
+        // An upgrade without --drop-in leaves the names as they are.
+        let earlier = node.store.installation().ok().flatten();
+        let drop_in = *drop_in || earlier.is_some_and(|noted| noted.drop_in && noted.bin_dir == folders.bin);
+        report.warnings.extend(install::settle(&node, &folders, drop_in));
         for event in node.take_events() {
             match event.kind {
                 EventKind::Adopted => {
@@ -129,7 +132,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
                 _ => {}
             }
         }
-        report.notes.extend(next_steps(&folders, *drop_in));
+        report.notes.extend(next_steps(&folders, drop_in));
     }
     report.print(common, out)
 }

@@ -221,9 +221,6 @@ fn plan_units(plan: &mut Plan, folders: &Folders, executable_is_new: bool) -> Re
 pub fn settle(node: &Node, folders: &Folders, drop_in: bool) -> Vec<String> {
     let mut failures = Failures::default();
     if let Some(lock) = failures.note(node.store.lock(Scope::Import)) {
-        // An upgrade without --drop-in leaves the names as they are.
-        let earlier = failures.note(node.store.installation()).flatten();
-        let drop_in = drop_in || earlier.is_some_and(|noted| noted.drop_in && noted.bin_dir == folders.bin);
         failures.note(node.store.save_installation(&Installation { bin_dir: folders.bin.clone(), drop_in }));
         failures.note(import::import(node, &lock, []));
     }

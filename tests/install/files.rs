@@ -59,7 +59,9 @@ fn repeating_changes_nothing() {
     host.run("install --drop-in").ok();
     let before = host.snapshot();
     for again in ["install --drop-in --json", "install --json"] {
-        assert_eq!(host.run(again).success().json()["changes"], json!([]));
+        let report = host.run(again).success().json();
+        assert_eq!(report["changes"], json!([]));
+        assert!(!report["notes"].to_string().contains("--drop-in"));
         assert_eq!(host.snapshot(), before);
         assert_eq!(note(&host)["drop_in"], true);
     }

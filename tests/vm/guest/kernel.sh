@@ -1,5 +1,5 @@
 #!/bin/sh
-# The kernel tests, with the features that the development machine's kernel may lack.
+# The kernel tests, with VLANs and SCTP, which the kernel outside may lack.
 export CI=true ALLOCNET_TEST_VLANS=1 ALLOCNET_BIN=/vm/allocnet REFERENCE_PLUGINS=/reference/lib/cni
 echo "vm: kernel: Linux $(uname -r)"
 
@@ -9,5 +9,5 @@ while read -r filter; do
     grep -qF "$filter" /run/tests || { echo "no kernel test matches $filter" && exit 1; }
 done <filters
 
-./sctp-tests
-xargs ./kernel-tests --test-threads 2 <filters
+./sctp-tests --color never
+xargs ./kernel-tests --color never --test-threads 2 <filters

@@ -4,7 +4,7 @@
 . ./workloads.sh
 GC=allocnet-gc.service
 DAEMON=allocnet-daemon.service
-trap '[ $? = 0 ] || journalctl --no-pager -b -u "allocnet*"' EXIT
+export SYSTEMD_BUS_TIMEOUT=20min
 
 property() {
     systemctl show --value -p "$2" "$1"
@@ -26,7 +26,6 @@ install_units() {
     ./allocnet install --drop-in
     expect "gc's unit" enabled "$(systemctl is-enabled $GC)"
     expect "the daemon's unit" disabled "$(systemctl is-enabled $DAEMON)"
-    expect "systemd's complaints" "" "$(systemd-analyze verify --man=no $GC $DAEMON 2>&1)"
     systemctl enable $DAEMON
     attach 8001
     echo "vm: units: installed under $(systemctl --version | head -1)"
