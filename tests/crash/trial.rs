@@ -106,10 +106,11 @@ impl Stage {
     }
 
     /// DEL works from the record, so it cannot know of an index entry that was written ahead of
-    /// that. A pool's one draft and a network's rules belong to no attachment.
+    /// that. The drafts of shared files and a network's rules belong to no attachment.
     fn may_wait_for_gc(&self, line: &str) -> bool {
         line.starts_with("index ")
             || line.ends_with("draft")
+            || line.ends_with(".tmp") && !line.contains("/attachments/")
             || self.scene == Scene::FirstAdd && line.starts_with("rule ")
     }
 

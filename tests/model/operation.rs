@@ -81,8 +81,8 @@ pub fn next_step(random: &mut Rng, slots: &[Option<Workload>]) -> Vec<Operation>
         2..6 => return vec![Operation::Flush],
         6..10 if is_live => return vec![Operation::Tear(slot, File::Record)],
         10..14 if is_live => return vec![Operation::Tear(slot, File::Claim)],
-        ..75 => 1,
-        _ => random.usize(2..=4),
+        75.. => random.usize(2..=4),
+        _ => 1,
     };
     let mut order: Vec<usize> = (0..SLOTS).collect();
     random.shuffle(&mut order);

@@ -88,7 +88,7 @@ fn replay(history: Vec<Happening>, check: impl Fn(&Arrival)) {
             }
             _ if records.is_empty() => {}
             Happening::Turns(which, activity) => {
-                drop(activities.insert(which.get(&records).key.clone(), activity))
+                activities.insert(which.get(&records).key.clone(), activity);
             }
             Happening::Leaves(which) => drop(records.remove(which.index(records.len()))),
         }
