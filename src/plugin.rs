@@ -4,6 +4,7 @@ use crate::cni::{self, Args, Command, Config, Environment, MAX_CONFIG, Outcome, 
 use crate::kernel::programs;
 use crate::model::{EventKind, Key, Spec, listed, printable};
 use crate::ops::call::Call;
+use crate::ops::install::ORIGINALS;
 use crate::ops::{self, Error, Node, loopback};
 use crate::store;
 use serde_json::{Value, json};
@@ -12,8 +13,6 @@ use std::process::ExitCode;
 
 /// The release of the reference plugins whose behaviour the drop-in names match.
 const REFERENCE_VERSION: &str = "1.9.1";
-/// The folder beside the executable in which `install --drop-in` keeps the plugins it replaced.
-pub const ORIGINALS: &str = "allocnet-originals";
 
 /// What a name prints when run with nothing. Nomad takes the first word that looks like a version.
 pub fn banner(name: &str, drop_in: Option<Role>) -> String {

@@ -2,7 +2,7 @@
 
 use super::processes::{self, ENDED};
 use super::unless;
-use crate::model::is_uuid;
+use crate::model::{UUID_LENGTH, is_uuid};
 use std::collections::HashMap;
 use std::fs;
 
@@ -23,6 +23,16 @@ pub fn scan() -> Tasks {
         Vec::new()
     });
     for pid in pids {
+        // A server that sets its process title overwrites its environment. Nomad also puts the ID
+        // in the task's cgroup and on its executor's command line.
+        for place in ["cgroup", "cmdline"] {
+            let text = fs::read(format!("/proc/{pid}/{place}")).unwrap_or_default();
+            let ids = text
+                .windows(UUID_LENGTH)
+                .filter(|word| word.get(8) == Some(&b'-'))
+                .filter_map(|word| str::from_utf8(word).ok());
+            tasks.by_alloc.extend(ids.filter(|id| is_uuid(id)).map(|id| (id.to_owned(), pid)));
+        }
         match unless(&ENDED, fs::read(format!("/proc/{pid}/environ"))) {
             Ok(environment) => {
                 let environment = environment.unwrap_or_default();

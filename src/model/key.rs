@@ -97,6 +97,8 @@ pub fn is_own_veth(name: &str) -> bool {
     name.len() == MAX_INTERFACE && name.starts_with("veth")
 }
 
+pub const UUID_LENGTH: usize = 36;
+
 pub fn is_uuid(text: &str) -> bool {
     text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
         && text.bytes().all(|b| b == b'-' || b.is_ascii_hexdigit())

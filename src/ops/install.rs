@@ -11,6 +11,8 @@ use crate::store::Scope;
 use crate::store::placement::{self, Found, Installation};
 use std::path::{Path, PathBuf};
 
+/// The folder beside the executable in which `install --drop-in` keeps the plugins it replaced.
+pub const ORIGINALS: &str = "allocnet-originals";
 pub const EXECUTABLE: &str = "allocnet";
 pub const GC_UNIT: &str = "allocnet-gc.service";
 pub const DAEMON_UNIT: &str = "allocnet-daemon.service";
@@ -118,24 +120,24 @@ pub fn enabling_link(name: &str) -> PathBuf {
 
 /// Tells allocnet, however it was put under a name, from another plugin. Keeping allocnet as the
 /// original portmap would make it hand calls over to itself without end.
-struct Likeness(Vec<Vec<u8>>);
-
-impl Likeness {
-    fn of(folders: &Folders) -> Result<Self> {
-        let mut copies = vec![placement::own_executable()?];
-        if let Found::File { bytes, .. } = placement::inspect(&folders.executable())? {
-            copies.push(bytes);
-        }
-        Ok(Self(copies))
-    }
-
-    fn matches(&self, found: &Found) -> bool {
-        match found {
-            Found::Nothing => false,
-            Found::Link(target) => target.ends_with(EXECUTABLE),
-            Found::File { bytes, .. } => self.0.contains(bytes),
+fn is_allocnet(found: &Found) -> bool {
+    // Every release holds these words, since it searches for them.
+    let mark: &[u8] = std::hint::black_box(b"this executable is a release of allocnet");
+    match found {
+        Found::Nothing => false,
+        Found::Link(target) => target.ends_with(EXECUTABLE),
+        Found::File { bytes, .. } => {
+            bytes.windows(mark.len()).any(|words| words.first() == mark.first() && words == mark)
         }
     }
+}
+
+/// Whether `path` holds a plugin of somebody else's. A link back to the `kept` original is none:
+/// keeping it would replace that original with a link to itself.
+fn is_another_plugin(path: &Path, found: &Found, kept: &Path) -> bool {
+    let leads_to_kept = matches!(found, Found::Link(_))
+        && path.canonicalize().is_ok_and(|target| kept.canonicalize().is_ok_and(|kept| kept == target));
+    *found != Found::Nothing && !is_allocnet(found) && !leads_to_kept
 }
 
 pub fn plan_install(folders: &Folders, drop_in: bool) -> Result<Plan> {
@@ -151,14 +153,13 @@ pub fn plan_install(folders: &Folders, drop_in: bool) -> Result<Plan> {
 }
 
 fn plan_drop_in(plan: &mut Plan, folders: &Folders) -> Result<()> {
-    let allocnet = Likeness::of(folders)?;
     for name in drop_in_names() {
         let path = folders.bin.join(name);
         let found = placement::inspect(&path)?;
         if found == Found::Link(EXECUTABLE.into()) {
             continue;
         }
-        if found != Found::Nothing && !allocnet.matches(&found) {
+        if is_another_plugin(&path, &found, &folders.originals.join(name)) {
             // Joining leaves an absolute target as it is.
             let target =
                 if let Found::Link(target) = found { Some(Path::new("..").join(target)) } else { None };
@@ -234,11 +235,10 @@ pub fn daemon_is_enabled() -> bool {
 pub fn plan_uninstall(folders: &Folders) -> Result<Plan> {
     let mut plan = Plan::default();
     plan_unit_removal(&mut plan, folders)?;
-    let allocnet = Likeness::of(folders)?;
     for name in drop_in_names() {
         let (path, kept) = (folders.bin.join(name), folders.originals.join(name));
         let found = placement::inspect(&path)?;
-        if found != Found::Nothing && !allocnet.matches(&found) {
+        if is_another_plugin(&path, &found, &kept) {
             // A package upgrade has put a newer plugin here than the one that was kept.
             plan.remove(kept)?;
             continue;
@@ -282,7 +282,10 @@ pub fn dependents(node: &Node) -> Result<Vec<Entry>> {
     let mut entries = survey(node, &[], without_nomad)?.entries;
     entries.retain(|entry| match &entry.subject {
         _ if entry.verdict.is_dead() => false,
-        Subject::Claim(..) => false,
+        // Its veth gives away an attachment of allocnet's whose record is lost.
+        Subject::Claim(pool, claim) => {
+            claim.key(&pool.network).is_some_and(|key| !matches!(node.net.device(&key.veth()), Ok(None)))
+        }
         Subject::Unreadable(_) => true,
         Subject::Record(record) => {
             record.lease.as_ref().is_some_and(|lease| !lease.passive)

@@ -228,8 +228,11 @@ impl<'a> Observer<'a> {
 
     /// What can be seen of the sandbox of a record of this boot.
     pub fn sandbox(&self, record: &Record) -> SandboxFacts {
-        let failed =
-            |error: super::Error| SandboxFacts { blind: Some(error.to_string()), ..SandboxFacts::default() };
+        let failed = |error: super::Error| SandboxFacts {
+            blind: Some(error.to_string()),
+            reachable: true,
+            ..SandboxFacts::default()
+        };
         SandboxFacts { nomad_alloc: record.key.is_nomad_alloc(), ..self.look(record).unwrap_or_else(failed) }
     }
 

@@ -5,12 +5,15 @@ use super::Node;
 use super::observe::{Observer, named_path};
 use crate::kernel::Sandbox;
 use crate::kernel::environments::{self, Tasks};
+use crate::kernel::host::INITIAL_PID_NAMESPACE;
 use crate::model::Record;
 use crate::plan::services::Presence;
+use crate::store::Network;
 use std::cell::OnceCell;
 
 /// It looks at each costly thing once, so make a new one for each decision.
 pub struct Search<'a> {
+    node: &'a Node,
     records: &'a [Record],
     observer: Observer<'a>,
     tasks: OnceCell<Tasks>,
@@ -19,7 +22,21 @@ pub struct Search<'a> {
 impl<'a> Search<'a> {
     /// `records` are the node's current ones.
     pub fn new(node: &'a Node, records: &'a [Record]) -> Self {
-        Self { records, observer: Observer::new(node), tasks: OnceCell::new() }
+        Self { node, records, observer: Observer::new(node), tasks: OnceCell::new() }
+    }
+
+    /// In a PID namespace of its own, the daemon would find no process of any alloc. Nomad's
+    /// namespace is known by the calls that it has made.
+    fn apart_from_nomad(&self) -> Option<String> {
+        let (node, own) = (self.node, self.node.host.pid_inode);
+        let called_here = |network: &Network| network.boot == node.boot && network.host.pid_inode == own;
+        let sees_nomad = own == INITIAL_PID_NAMESPACE
+            || self
+                .records
+                .iter()
+                .any(|record| record.host.pid_inode == own && !record.from_reference && !record.recovered)
+            || node.store.networks().is_ok_and(|networks| networks.iter().any(called_here));
+        (!sees_nomad).then(|| "the daemon's PID namespace may not be Nomad's".into())
     }
 
     pub fn presence(&self, alloc: &str) -> Presence {
@@ -44,6 +61,7 @@ impl<'a> Search<'a> {
             Ok(None) => blind
                 .or_else(|| tasks.blind.clone())
                 .or_else(|| self.observer.hidden_processes())
+                .or_else(|| self.apart_from_nomad())
                 .map_or(Presence::Absent, Presence::Unknown),
             Err(error) => Presence::Unknown(error.to_string()),
         }

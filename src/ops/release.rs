@@ -3,7 +3,7 @@
 use super::observe::Observer;
 use super::survey::{self, Entry, Subject, without_nomad};
 use super::teardown::{Cause, teardown};
-use super::{Error, Failures, Node, Result, free, leftovers, recover};
+use super::{Error, Failures, Node, Result, census, free, leftovers, recover};
 use crate::model::{Event, EventKind, Key, Record, Sections};
 use crate::plan::release::{has_prefix, objection, only_match};
 use crate::plan::verdict::{Facts, judge};
@@ -99,7 +99,9 @@ fn release_record(node: &Node, key: &Key, force: bool) -> Result<()> {
 fn release_claim(node: &Node, pool: &Pool, claim: &Claim, force: bool) -> Result<()> {
     // Where only the record is lost, the veth and the rules must go with the address.
     if let Some(key) = claim.key(&pool.network)
-        && node.net.device(&key.veth())?.is_some()
+        && matches!(node.store.load(&key)?, Stored::Missing | Stored::Torn)
+        && let Some(veth) = node.net.device(&key.veth())?
+        && census::behind(node, &[veth])?.contains(&claim.address)
     {
         release_record(node, &key, force)?;
     }

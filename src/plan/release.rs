@@ -36,6 +36,10 @@ pub fn objection(facts: &Facts, force: bool) -> Option<String> {
         Facts::Sandbox(SandboxFacts { process: Some(process), .. }) => {
             live(&format!("{process} runs in its sandbox"))
         }
+        // Seeing less of a sandbox must not make it easier to cut off.
+        Facts::Sandbox(SandboxFacts { reachable: true, blind: Some(why), .. }) => {
+            Some(format!("its sandbox exists, and may have a process: {why}; if it has none, add --force"))
+        }
         _ if verdict.state == State::Live => live(&verdict.reason),
         _ => None,
     }

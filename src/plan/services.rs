@@ -1,13 +1,12 @@
 //! Which Consul services have outlived their alloc. Only `Stale` may be deregistered.
 
 use super::verdict::NomadSays;
-use crate::model::is_uuid;
+use crate::model::{UUID_LENGTH, is_uuid};
 
 /// How [`NomadSays`] spells Nomad's 404.
 pub const NOT_FOUND: &str = "404";
 
 const PREFIX: &str = "_nomad-task-";
-const UUID_LENGTH: usize = 36;
 
 /// A service or sidecar that Nomad registered for an alloc.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,6 +63,10 @@ pub fn judge(service: &Service, nomad: &NomadSays, presence: &Presence) -> Stand
         NomadSays::Active { .. } | NomadSays::NotAsked => Standing::Live,
         NomadSays::NoAnswer { why } => Standing::Doubtful(why.clone()),
         NomadSays::Over { status, .. } => match (status.as_str(), presence) {
+            // A poststop task may have a service of its own.
+            ("complete" | "failed", Presence::Found(process)) if service.check_passes => Standing::Doubtful(
+                format!("its alloc is {status}, but {process} runs and a check of it passes"),
+            ),
             ("complete" | "failed", _) => Standing::Stale(format!("its alloc is {status}")),
             (NOT_FOUND, Presence::Found(process)) => {
                 Standing::Doubtful(format!("{purged}, but {process} runs"))
@@ -107,7 +110,8 @@ mod tests {
     fn a_purged_alloc_needs_more_proof_than_a_finished_one() {
         let (found, unknown) = (Presence::Found("web".into()), Presence::Unknown("hidepid".into()));
         for (status, presence, check_passes, expected) in [
-            (Some("complete"), &found, true, "Stale"),
+            (Some("complete"), &found, false, "Stale"),
+            (Some("failed"), &found, true, "Doubtful"),
             (Some("failed"), &unknown, true, "Stale"),
             (Some("running"), &Presence::Absent, false, "Live"),
             (Some("pending"), &Presence::Absent, false, "Live"),

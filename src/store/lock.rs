@@ -12,10 +12,13 @@ use nix::libc;
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
+use std::sync::{Mutex, PoisonError, mpsc};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 const PATIENCE: Duration = Duration::from_secs(30);
+
+const MAX_WAITING: usize = 16;
 
 /// Held until dropped.
 #[derive(Debug)]
@@ -78,14 +81,22 @@ fn acquire(
         Err(_) if patience.is_zero() => return Ok(None),
         Err(_) => {}
     }
+    // A thread cannot be called back, so a stuck holder must not cost the daemon one for each try.
+    static WAITING: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
+    let waiting = || WAITING.lock().unwrap_or_else(PoisonError::into_inner);
+    waiting().retain(|thread| !thread.is_finished());
+    if waiting().len() >= MAX_WAITING {
+        return Ok(None);
+    }
     let (sender, receiver) = mpsc::channel();
-    std::thread::Builder::new().spawn(move || {
+    let thread = std::thread::Builder::new().spawn(move || {
         let mut taken = take(&file, true);
         while taken.as_ref().is_err_and(|error| error.kind() == ErrorKind::Interrupted) {
             taken = take(&file, true);
         }
         drop(sender.send(taken.map(|()| Lock { _file: Some(file) })));
     })?;
+    waiting().push(thread);
     receiver.recv_timeout(patience).ok().transpose()
 }
 

@@ -238,3 +238,28 @@ fn a_refusal_stops_no_other_service_and_a_new_token_cures_it() {
     daemon.wait_for("deregistered", &refused);
     consul.assert_has(&[]);
 }
+
+#[test]
+fn a_purged_allocs_service_stays_where_its_process_could_be_overlooked() {
+    let node = Node::boot();
+    let (nomad, consul) = (Mock::nomad(&node), Agent::start(&node));
+    let id = alloc_id();
+    nomad.reply_for(&id, Reply::no_such_alloc());
+    let staying = [consul.register(&service_of(&id), "critical")];
+
+    // Nothing shows yet that this PID namespace is Nomad's.
+    assert!(
+        node.once("--consul --grace 0s")
+            .contains("may not be Nomad's")
+    );
+    consul.assert_has(&staying);
+
+    let (_other, _task) = node.running_alloc();
+    let executor = node.spawn(shell("read -r _").arg(format!("/alloc/{id}/executor.out")));
+    node.once("--consul --grace 0s");
+    consul.assert_has(&staying);
+
+    drop(executor);
+    node.once("--consul --grace 0s");
+    consul.assert_has(&[]);
+}

@@ -188,3 +188,23 @@ fn an_old_kernel_is_named() {
     assert_says(&outcome.success().stderr, &["Linux 2.6", "5.14"]);
     assert_eq!(host.run("install").success().stderr, "");
 }
+
+#[test]
+fn no_link_to_an_original_and_no_copy_of_an_older_release_replaces_an_original() {
+    for again in [None, Some("install --drop-in")] {
+        let host = Host::with_placeholders();
+        let before = host.snapshot();
+        host.run("install --drop-in").ok();
+        host.node.sh(&format!(
+            "cd '{}'; ln -sf allocnet-originals/portmap portmap; rm bridge; cp allocnet bridge; echo >>bridge",
+            host.bin.display()
+        ));
+
+        again
+            .into_iter()
+            .chain(["uninstall"])
+            .for_each(|words| host.run(words).ok());
+
+        assert_eq!(host.snapshot(), before);
+    }
+}

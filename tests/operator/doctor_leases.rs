@@ -47,6 +47,7 @@ fn an_unknown_verdict_points_to_release_and_a_newer_format_to_an_upgrade() {
     node.doctor()
         .problem("unknown-leases", &["another PID namespace", &release]);
 
+    node.lose(web);
     node.says(&release.split(' ').skip(1).collect::<Vec<_>>());
     node.doctor().silent();
     node.edit_record(&node.job(&network, "newer", 8081), |record| {

@@ -81,17 +81,22 @@ fn an_ambiguous_prefix_frees_nothing_and_a_whole_id_is_never_ambiguous() {
 }
 
 #[test]
-fn an_unknown_lease_needs_no_force_unless_a_process_is_in_sight() {
+fn an_unknown_lease_needs_no_force_once_its_sandbox_cannot_be_found() {
     let (node, network) = nomad_node(Role::Native);
     let web = node.job(&network, "web", 8080);
     node.put_out_of_sight(&web);
     let task = node.start_task(&web);
     assert_has(&node.refuses(&["release", &web.id]), &["sleep"]);
     drop(task);
+    assert_has(
+        &node.refuses(&["release", &web.id]),
+        &["may have a process", "--force"],
+    );
+    let (web, addresses) = node.lose(web);
 
     node.says(&["release", &web.id]);
 
-    node.assert_no_trace(&web, &[web.ipv4()]);
+    node.assert_no_trace(&web, &addresses);
     node.assert_empty();
 }
 
@@ -182,4 +187,19 @@ fn a_torn_or_lost_record_is_still_protected_and_leaves_nothing_when_forced() {
         node.assert_no_trace(&web, &[web.ipv4()]);
         node.assert_empty();
     }
+}
+
+#[test]
+fn a_stale_claim_goes_alone_though_its_id_lives_at_another_address() {
+    let (node, network) = nomad_node(Role::Native);
+    let web = node.job(&network, "web", 8080);
+    node.write(
+        "/var/run/cni/nomad/172.26.64.99",
+        format!("{}\r\neth0", web.id),
+    );
+
+    node.says(&["release", "--force", "172.26.64.99"]);
+
+    assert!(!node.exists("/var/run/cni/nomad/172.26.64.99"));
+    assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "web");
 }
