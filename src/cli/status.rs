@@ -25,7 +25,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     let node = open_node()?;
     let survey = survey(&node, &[], without_nomad)?;
-    let networks = usage(&node, &survey.entries, &node.net.devices(None)?)?;
+    let networks = usage(&node, &survey.entries, &survey.devices)?;
     let last_gc: Option<LastGc> = node.store.note(LAST_GC_NOTE)?;
     let is_running = daemon_state::is_running(&node.store);
     // A note outlives its daemon, and its problems may be long over.

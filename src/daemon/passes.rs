@@ -110,12 +110,7 @@ impl Passes {
     fn collect(&mut self, node: &Node) -> ops::Result<Report> {
         let options = Options { dry_run: self.board.settings.dry_run, ..Options::default() };
         let mut report = collect(node, &options, |record| self.ask(record))?;
-        match node
-            .net
-            .devices(None)
-            .map_err(Into::into)
-            .and_then(|devices| usage(node, &report.kept, &devices))
-        {
+        match usage(node, &report.kept, &report.devices) {
             Ok(networks) => self.board.state().metrics.networks = networks,
             Err(error) => report.errors.push(error.to_string()),
         }

@@ -5,6 +5,7 @@ use super::observe::Observer;
 use super::repair::{self, Interfaces};
 use super::survey::{self, Entry, Subject};
 use super::{Failures, Node, Result, forwarding, free, leftovers, tidy};
+use crate::kernel::Device;
 use crate::model::{EventKind, Record};
 use crate::plan::verdict::{Facts, NomadSays, State};
 use crate::store::{self, Scope, Stored};
@@ -36,6 +37,8 @@ pub struct Report {
     pub freed: Vec<Entry>,
     /// Every other lease.
     pub kept: Vec<Entry>,
+    /// The host's interfaces as the pass began.
+    pub devices: Vec<Device>,
     pub repaired: Vec<String>,
     pub warnings: Vec<String>,
     pub errors: Vec<String>,
@@ -43,19 +46,17 @@ pub struct Report {
 
 /// `ask` gives Nomad's word on one alloc. It is called after the leases were read, with no lock
 /// held, and only for allocs whose sandbox exists and has no process.
-pub fn collect(node: &Node, options: &Options, ask: impl FnMut(&Record) -> NomadSays) -> Result<Report> {
+pub fn collect(node: &Node, options: &Options, mut ask: impl FnMut(&Record) -> NomadSays) -> Result<Report> {
     let (mut report, mut failures) = (Report::default(), Failures::default());
     let Options { dry_run, data_dirs } = options;
     if !dry_run {
         failures.note(free_earlier_boots(node, &mut report.freed));
-        failures.note(
-            node.store
-                .lock(Scope::Import)
-                .map_err(Into::into)
-                .and_then(|lock| import::import(node, &lock, data_dirs.iter().cloned())),
-        );
     }
-    let survey = survey::survey(node, data_dirs, ask)?;
+    let mut survey = survey::survey(node, data_dirs, &mut ask)?;
+    if !dry_run && failures.note(import::if_due(node, &survey, data_dirs)) == Some(true) {
+        survey = survey::survey(node, data_dirs, &mut ask)?;
+    }
+    report.devices = survey.devices;
     failures.0.extend(survey.errors);
     let observer = Observer::new(node);
     for entry in survey.entries {
@@ -64,7 +65,7 @@ pub fn collect(node: &Node, options: &Options, ask: impl FnMut(&Record) -> Nomad
         if freed { &mut report.freed } else { &mut report.kept }.push(entry);
     }
 
-    if let Some(host) = failures.note(Interfaces::read(node)) {
+    if let Some(host) = failures.note(Interfaces::read(node, &report.devices)) {
         let living =
             report.kept.iter().filter(|entry| entry.verdict.state != State::Dead).filter_map(Entry::record);
         for record in living.filter(|record| node.is_current(record)) {
@@ -80,10 +81,13 @@ pub fn collect(node: &Node, options: &Options, ask: impl FnMut(&Record) -> Nomad
         report.repaired.extend(failures.note(repair::rule_faults(node)).into_iter().flatten());
         report.repaired.extend(failures.note(leftovers::sweep(node, true)).into_iter().flatten());
     } else {
-        failures.note(repair::rules(node));
+        let records: Vec<&Record> = report.kept.iter().filter_map(Entry::record).collect();
+        let all_known = !report.kept.iter().any(|entry| matches!(entry.subject, Subject::Unreadable(_)));
+        failures.note(repair::rules_of(node, &records, all_known));
         failures.note(leftovers::sweep(node, false));
-        failures.note(forwarding::prune(node));
-        failures.note(node.pools(data_dirs.iter().cloned()).and_then(|pools| tidy::tidy(node, &pools)));
+        failures.note(forwarding::prune(node, &records));
+        failures
+            .note(node.pools(data_dirs.iter().cloned()).and_then(|pools| tidy::tidy(node, &pools, &records)));
         let last = LastGc {
             time: store::now(),
             boot: node.boot.clone(),

@@ -160,17 +160,19 @@ pub fn ensure(node: &Node, only: Option<&Record>) -> Result<()> {
 }
 
 /// Those of `subnets` that no lease is in.
-fn unleased(node: &Node, mut subnets: BTreeSet<IpNetwork>) -> Result<BTreeSet<IpNetwork>> {
-    if !subnets.is_empty() {
-        for address in node.current_records()?.iter().flat_map(Record::addresses) {
-            subnets.remove(&subnet_of(address));
-        }
+fn unleased<'a>(
+    node: &Node,
+    mut subnets: BTreeSet<IpNetwork>,
+    records: impl IntoIterator<Item = &'a Record>,
+) -> BTreeSet<IpNetwork> {
+    for address in records.into_iter().filter(|record| node.is_current(record)).flat_map(Record::addresses) {
+        subnets.remove(&subnet_of(address));
     }
-    Ok(subnets)
+    subnets
 }
 
 /// Takes subnets that no lease and no sandbox is in out of the other firewalls.
-pub fn prune(node: &Node) -> Result<()> {
+pub fn prune(node: &Node, seen: &[&Record]) -> Result<()> {
     let mut tables = Vec::new();
     for family in Family::BOTH {
         tables.extend(Iptables::in_use(node.netfilter()?, family, "filter", &[CHAIN])?);
@@ -184,7 +186,7 @@ pub fn prune(node: &Node) -> Result<()> {
     candidates.extend(
         generation.map(|generation| sources(node, generation)).transpose()?.unwrap_or_default().added,
     );
-    let (mut candidates, observer) = (unleased(node, candidates)?, Observer::new(node));
+    let (mut candidates, observer) = (unleased(node, candidates, seen.iter().copied()), Observer::new(node));
     candidates.retain(|subnet| {
         let census = observer.census();
         census.blind.is_none() && !census.in_sandboxes.keys().any(|address| subnet.contains(*address))
@@ -195,7 +197,7 @@ pub fn prune(node: &Node) -> Result<()> {
 
     // An ADD saves its record before it takes this lock to look for the rules.
     let _lock = node.store.lock(Scope::Forwarding)?;
-    for subnet in unleased(node, candidates)? {
+    for subnet in unleased(node, candidates, &node.store.records()?) {
         for table in &tables {
             table.restore(&rules::removals(subnet, &present(node, *table)?))?;
         }

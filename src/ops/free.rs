@@ -98,7 +98,7 @@ pub fn remove_claim(node: &Node, pool: &Pool, claim: &Claim, reason: &str, retur
 /// Frees the dead among some attachments and pools, for an ADD that needs what they hold.
 /// What fails to be freed stays taken, so a failure is only logged.
 pub fn reclaim(node: &Node, keys: &[Key], pools: &[Pool]) -> Result<()> {
-    let survey = survey::survey_of(node, keys, pools, survey::without_nomad)?;
+    let survey = survey::survey_of(node, keys, pools, &[], survey::without_nomad)?;
     let observer = Observer::new(node);
     let warn = |error: super::Error| node.log(Event::new(EventKind::Warned, error.to_string()));
     let mut from_reference = false;

@@ -2,6 +2,7 @@
 
 use super::adopt::{describe, save};
 use super::observe::{Observer, named_path};
+use super::survey::{Entry, Survey};
 use super::{Failures, Node, Result, census, leftovers, recover};
 use crate::kernel::Sandbox;
 use crate::model::{Assigned, Event, EventKind, Key, Labels, Mapping, PoolSpec, Record};
@@ -35,6 +36,24 @@ pub fn import_once(node: &Node, network: &str, spec: Option<&PoolSpec>) -> Resul
         index_strangers(node, network, spec)?;
     }
     Ok(node.store.set_import_stamp(network, &stamp)?)
+}
+
+/// Runs [`import`] if the survey shows anything that no record explains. Returns whether that gave
+/// any attachment a record.
+pub fn if_due(node: &Node, survey: &Survey, data_dirs: &[PathBuf]) -> Result<bool> {
+    let records = survey.entries.iter().filter_map(Entry::record).filter(|record| record.boot == node.boot);
+    let known: HashSet<String> = records.map(|record| libcni::file_name(&record.key)).collect();
+    let mut aliased = survey.devices.iter().filter_map(|veth| Key::from_alias(veth.alias.as_ref()?));
+    let is_due = survey.entries.iter().any(|entry| entry.record().is_none() && !entry.verdict.is_dead())
+        || aliased.any(|key| !known.contains(&libcni::file_name(&key)))
+        || libcni::entries(node.boot_time, |name| !known.contains(name))?
+            .iter()
+            .any(|entry| entry.netns.as_ref().is_none_or(|path| path.exists()));
+    if !is_due {
+        return Ok(false);
+    }
+    import(node, &node.store.lock(Scope::Import)?, data_dirs.iter().cloned())?;
+    Ok(node.has_logged(&[EventKind::Adopted, EventKind::Recovered]))
 }
 
 /// Marks the addresses that are claimed or in use without a record, and tells each claim's

@@ -133,6 +133,10 @@ impl Node {
         self.log(Event::for_record(EventKind::Repaired, record, reason));
     }
 
+    pub fn has_logged(&self, kinds: &[EventKind]) -> bool {
+        self.events.borrow().iter().any(|event| kinds.contains(&event.kind))
+    }
+
     /// What was logged since the last call of this.
     pub fn take_events(&self) -> Vec<Event> {
         self.events.take()

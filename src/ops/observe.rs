@@ -11,6 +11,7 @@ use crate::plan::verdict::{ClaimFacts, Facts, NomadSays, Process, SandboxFacts, 
 use crate::store::claims::Claim;
 use crate::store::{self, libcni};
 use std::cell::{Cell, OnceCell};
+use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -30,6 +31,7 @@ pub struct Observer<'a> {
     census: OnceCell<Census>,
     cache: OnceCell<std::result::Result<Vec<libcni::Entry>, String>>,
     fade_steps: Cell<u32>,
+    devices: HashMap<&'a str, &'a Device>,
 }
 
 /// Where a path to a namespace leads.
@@ -56,7 +58,13 @@ impl<'a> Observer<'a> {
             census: OnceCell::new(),
             cache: OnceCell::new(),
             fade_steps: Cell::new(FADE_STEPS),
+            devices: HashMap::new(),
         }
+    }
+
+    /// Spares a look-up for each of these. One that is not among them is still looked up.
+    pub fn knowing(self, devices: &'a [Device]) -> Self {
+        Self { devices: devices.iter().map(|device| (device.name.as_str(), device)).collect(), ..self }
     }
 
     pub fn threads(&self) -> &Threads {
@@ -199,7 +207,11 @@ impl<'a> Observer<'a> {
 
     fn look(&self, record: &Record) -> Result<SandboxFacts> {
         let mut facts = SandboxFacts { blind: self.differs_from(&record.host), ..SandboxFacts::default() };
-        let veth = veth::host_end(self.node, record)?;
+        let own = record.link.as_ref().filter(|link| link.veth_index.is_none());
+        let veth = match own.and_then(|link| self.devices.get(link.veth.as_str())) {
+            Some(known) => Some((*known).clone()),
+            None => veth::host_end(self.node, record)?,
+        };
         let Some(sandbox) = &record.sandbox else {
             facts.reachable = veth.map(|veth| self.outlasts_fading(&veth)).transpose()?.unwrap_or(false);
             if record.link.is_none() || facts.reachable {

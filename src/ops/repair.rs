@@ -14,15 +14,14 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 /// The host's interfaces and addresses, read once for many records.
-pub struct Interfaces {
-    devices: HashMap<String, Device>,
+pub struct Interfaces<'a> {
+    devices: HashMap<&'a str, &'a Device>,
     addresses: Vec<Address>,
 }
 
-impl Interfaces {
-    pub fn read(node: &Node) -> Result<Self> {
-        let devices =
-            node.net.devices(None)?.into_iter().map(|device| (device.name.clone(), device)).collect();
+impl<'a> Interfaces<'a> {
+    pub fn read(node: &Node, devices: &'a [Device]) -> Result<Self> {
+        let devices = devices.iter().map(|device| (device.name.as_str(), device)).collect();
         Ok(Self { devices, addresses: node.net.addresses(None)? })
     }
 }
@@ -32,17 +31,17 @@ pub fn faults(node: &Node, host: &Interfaces, record: &Record) -> Result<Vec<Str
     let mut faults: Vec<String> = lease::gaps(node, record)?.iter().filter_map(describe).collect();
     // A veth that is down is the operator's doing, or that of a call that was killed.
     if let Some(link) = record.active_link()
-        && let Some(outer) = host.devices.get(&link.veth).filter(|outer| outer.is_up)
+        && let Some(outer) = host.devices.get(link.veth.as_str()).filter(|outer| outer.is_up)
     {
         if host
             .devices
-            .get(&link.spec.bridge)
+            .get(link.spec.bridge.as_str())
             .is_none_or(|bridge| !bridge.is_up || outer.bridge != Some(bridge.index))
             && !record.recovered
         {
             faults.push(format!("{} was cut off from the bridge {}", outer.name, link.spec.bridge));
         }
-        let holder = host.devices.get(&link.spec.gateway_interface()).map(|device| device.index);
+        let holder = host.devices.get(link.spec.gateway_interface().as_str()).map(|device| device.index);
         let is_there = |gateway: &ipnetwork::IpNetwork| {
             host.addresses.iter().any(|found| Some(found.device) == holder && found.ip() == gateway.ip())
         };
@@ -145,17 +144,20 @@ pub fn switches(node: &Node, record: &Record, forwarding_too: bool) -> Result<()
 
 /// Brings allocnet's tables and its rules in other firewalls in line with the records.
 pub fn rules(node: &Node) -> Result<()> {
+    rules_of(node, &Vec::from_iter(&node.store.records()?), false)
+}
+
+/// As [`rules`]. The records that were `seen` only say whether anything is amiss, without a lock,
+/// so that a healthy node's calls never wait for this. `all_known` says that none was unreadable.
+pub fn rules_of(node: &Node, seen: &[&Record], all_known: bool) -> Result<()> {
     let mut failures = Failures::default();
-    // Compared without the lock first, so that a healthy node's calls never wait for this.
-    if failures.note(ruleset::drift(node, None)).is_none_or(|drift| !drift.is_empty()) {
+    if failures.note(ruleset::drift_from(node, seen, all_known)).is_none_or(|drift| !drift.is_empty()) {
         let flows =
             node.store.lock_host().map_err(Into::into).and_then(|host| ruleset::rebuild(node, &host, None));
         node.forget(failures.note(flows).unwrap_or_default());
     }
-    if failures
-        .note(node.current_records().and_then(|records| forwarding::gaps(node, &records)))
-        .is_some_and(|gaps| !gaps.is_empty())
-    {
+    let current = seen.iter().copied().filter(|record| node.is_current(record));
+    if failures.note(forwarding::gaps(node, current)).is_some_and(|gaps| !gaps.is_empty()) {
         failures.note(forwarding::ensure(node, None));
     }
     failures.finish()

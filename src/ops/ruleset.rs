@@ -18,7 +18,10 @@ const MAX_LOOKUPS: usize = 64;
 type Elements = BTreeMap<Slot, Element>;
 
 fn by_slot(elements: impl IntoIterator<Item = Element>) -> Elements {
-    elements.into_iter().map(|element| (element.slot.clone(), element)).collect()
+    // Collecting would first gather and sort a copy of them all.
+    let mut slots = Elements::new();
+    slots.extend(elements.into_iter().map(|element| (element.slot.clone(), element)));
+    slots
 }
 
 fn missing<'a>(wanted: impl IntoIterator<Item = &'a Rule>, listed: &[Listed]) -> Vec<&'a Rule> {
@@ -187,31 +190,35 @@ pub fn drift(node: &Node, latest: Option<&Record>) -> Result<Drift> {
             _ => all_known = false,
         }
     }
+    drift_from(node, &Vec::from_iter(&records), all_known)
+}
+
+/// As [`drift`], from records that were read already. `all_known` says that none was unreadable.
+pub fn drift_from(node: &Node, records: &[&Record], all_known: bool) -> Result<Drift> {
     let owners: HashSet<String> = records.iter().map(|record| record.key.veth()).collect();
-    records.retain(|record| node.is_current(record));
-    all_known &= records.iter().all(|record| !record.recovered);
-    let claimants = Claimants::of(&records);
-    let wanted: Vec<Element> = records
-        .iter()
-        .flat_map(|record| elements::of(record, |binding| claimants.holds(record, binding)))
-        .collect();
-    let shared: Vec<Rule> = records.iter().flat_map(layout::shared).collect();
-    let addresses: HashMap<_, _> = records
-        .iter()
-        .flat_map(Record::addresses)
-        .map(|address| (address.ip(), subnet_of(address)))
-        .collect();
+    let records = || records.iter().copied().filter(|record| node.is_current(record));
+    let all_known = all_known && records().all(|record| !record.recovered);
+    let claimants = Claimants::of(records());
+    let mut seen = HashSet::new();
+    let shared: Vec<Rule> =
+        records().flat_map(layout::shared).filter(|rule| seen.insert(rule.comment.clone())).collect();
+    let addresses: HashMap<_, _> =
+        records().flat_map(Record::addresses).map(|address| (address.ip(), subnet_of(address))).collect();
 
     let (netfilter, observer) = (node.netfilter()?, Observer::new(node));
     let mut drift = Drift::default();
     for table in Table::BOTH {
-        let mut wanted = by_slot(wanted.iter().filter(|element| element.slot.set.table() == table).cloned());
+        let wanted =
+            records().flat_map(|record| elements::of(record, |binding| claimants.holds(record, binding)));
+        let mut wanted = by_slot(wanted.filter(|element| element.slot.set.table() == table));
         let shared = if table == Table::Inet { &shared[..] } else { &[] };
         if wanted.is_empty() && shared.is_empty() && netfilter.table(table.into())?.is_none() {
             continue;
         }
-        let (mut listed, mut present) =
-            (netfilter.rules(table.into(), None)?, by_slot(netfilter.all_elements(table)?));
+        let (mut listed, mut present) = (netfilter.rules(table.into(), None)?, Elements::new());
+        for set in Set::of(table) {
+            present.extend(by_slot(netfilter.elements(set)?));
+        }
         let (fixed, intact) = (layout::fixed(table, &node.boot), is_intact(node, table, &listed));
         let serves_a_stranger = |element: &Element| {
             intact

@@ -2,6 +2,7 @@
 
 use super::observe::Observer;
 use super::{Failures, Node, Result};
+use crate::kernel::Device;
 use crate::model::{Key, Record};
 use crate::plan::verdict::{Facts, NomadSays, Verdict, judge};
 use crate::store::claims::{Claim, Pool};
@@ -70,6 +71,8 @@ pub struct Survey {
     pub entries: Vec<Entry>,
     /// What could not be read, and so is missing here.
     pub errors: Vec<String>,
+    /// The host's interfaces. Only a survey of the whole node lists them.
+    pub devices: Vec<Device>,
 }
 
 /// Stands for Nomad where it is not asked.
@@ -80,13 +83,18 @@ pub fn without_nomad(_: &Record) -> NomadSays {
 /// `data_dirs` adds to the usual folders of claims. `ask` gives Nomad's word on one alloc, and is
 /// called only for those whose sandbox exists and has no process.
 pub fn survey(node: &Node, data_dirs: &[PathBuf], ask: impl FnMut(&Record) -> NomadSays) -> Result<Survey> {
-    survey_of(node, &node.store.keys()?, &node.pools(data_dirs.iter().cloned())?, ask)
+    let devices = node.net.devices(None)?;
+    let survey =
+        survey_of(node, &node.store.keys()?, &node.pools(data_dirs.iter().cloned())?, &devices, ask)?;
+    Ok(Survey { devices, ..survey })
 }
 
+/// An interface in `devices` is taken to exist still, which errs towards keeping its lease.
 pub fn survey_of(
     node: &Node,
     keys: &[Key],
     pools: &[Pool],
+    devices: &[Device],
     mut ask: impl FnMut(&Record) -> NomadSays,
 ) -> Result<Survey> {
     let mut failures = Failures::default();
@@ -96,7 +104,7 @@ pub fn survey_of(
         claims.extend(failures.note(pool.claims()).into_iter().flatten().map(|claim| (pool, claim)));
     }
 
-    let observer = Observer::new(node);
+    let observer = Observer::new(node).knowing(devices);
     let mut entries = Vec::new();
     for (key, stored) in stored {
         let unreadable = || Subject::Unreadable(key.clone());
@@ -123,7 +131,7 @@ pub fn survey_of(
         let facts = observer.claim(&pool.network, &claim, elsewhere.clone());
         entries.push(Entry::new(Subject::Claim(pool.clone(), claim), facts));
     }
-    Ok(Survey { entries, errors: failures.0 })
+    Ok(Survey { entries, errors: failures.0, devices: Vec::new() })
 }
 
 /// Why the network's sandboxes of this boot may be out of our sight.

@@ -14,7 +14,8 @@ const MAX_HINTS: usize = 4096;
 /// An alloc that has not returned in this time was rescheduled long ago.
 const HINT_LIFE: Duration = Duration::from_secs(24 * 3600);
 
-pub fn tidy(node: &Node, pools: &[Pool]) -> Result<()> {
+/// `records` may be out of date: whatever they do not explain is checked again under its lock.
+pub fn tidy(node: &Node, pools: &[Pool], records: &[&Record]) -> Result<()> {
     for key in node.store.drafts()? {
         if let Some(_lock) = node.store.lock_within(Scope::Attachment(&key), Duration::ZERO)? {
             node.store.remove_drafts(&key)?;
@@ -23,9 +24,8 @@ pub fn tidy(node: &Node, pools: &[Pool]) -> Result<()> {
     node.store.remove_shared_drafts()?;
     pools.iter().try_for_each(Pool::remove_draft)?;
     let hinted = trim_hints(node)?;
-    let records = node.store.records()?;
-    trim_addresses(node, &records, &hinted)?;
-    reindex_ports(node, &records)
+    trim_addresses(node, records, &hinted)?;
+    reindex_ports(node, records)
 }
 
 /// Returns the attachments that still have a hint.
@@ -43,8 +43,8 @@ fn trim_hints(node: &Node) -> Result<HashSet<Key>> {
     Ok(kept)
 }
 
-fn trim_addresses(node: &Node, records: &[Record], hinted: &HashSet<Key>) -> Result<()> {
-    let owned = records.iter().filter_map(Record::owned);
+fn trim_addresses(node: &Node, records: &[&Record], hinted: &HashSet<Key>) -> Result<()> {
+    let owned = records.iter().copied().filter_map(Record::owned);
     let owned: HashSet<(&str, IpAddr)> =
         owned.flat_map(|(scope, owned)| owned.iter().map(move |assigned| (scope, assigned.ip()))).collect();
     let mut stale = Vec::new();
@@ -81,8 +81,8 @@ fn trim_addresses(node: &Node, records: &[Record], hinted: &HashSet<Key>) -> Res
     Ok(())
 }
 
-fn reindex_ports(node: &Node, records: &[Record]) -> Result<()> {
-    let entries = |records: &[Record]| -> BTreeSet<(u16, Key)> {
+fn reindex_ports(node: &Node, records: &[&Record]) -> Result<()> {
+    let entries = |records: &[&Record]| -> BTreeSet<(u16, Key)> {
         let current = records.iter().filter(|record| record.boot == node.boot);
         current
             .flat_map(|record| {
@@ -95,5 +95,5 @@ fn reindex_ports(node: &Node, records: &[Record]) -> Result<()> {
     }
     let _host = node.store.lock_host()?;
     let unreadable = |key: &Key| !matches!(node.store.load(key), Ok(Stored::Record(_) | Stored::Missing));
-    Ok(node.store.reindex_ports(&entries(&node.store.records()?), unreadable)?)
+    Ok(node.store.reindex_ports(&entries(&Vec::from_iter(&node.store.records()?)), unreadable)?)
 }

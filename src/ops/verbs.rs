@@ -18,7 +18,7 @@ const UNLISTED: &str = "the runtime's GC does not list it";
 fn survey_network(node: &Node, network: &str, spec: &Spec) -> Result<Vec<Entry>> {
     let keys: Vec<Key> = node.store.keys()?.into_iter().filter(|key| key.network() == network).collect();
     let pool = spec.pool().map(|pool| Pool::new(&pool.data_dir, network).resolved());
-    Ok(survey::survey_of(node, &keys, pool.as_slice(), survey::without_nomad)?.entries)
+    Ok(survey::survey_of(node, &keys, pool.as_slice(), &[], survey::without_nomad)?.entries)
 }
 
 /// Removes the network's attachments that are not in `valid`, except those with a process:

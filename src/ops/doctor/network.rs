@@ -35,7 +35,7 @@ fn leads_out(link: &Link) -> bool {
 
 pub fn broken_attachments(look: &Look) -> Checked<Vec<Finding>> {
     let (node, living, devices) = (look.node()?, look.living()?, by_name(look)?);
-    let interfaces = Interfaces::read(node)?;
+    let interfaces = Interfaces::read(node, look.devices()?)?;
     let mut findings = Vec::new();
     for record in living {
         let mut faults: Vec<(String, String)> = Vec::new();
