@@ -72,7 +72,10 @@ pub fn gaps(node: &Node, record: &Record) -> Result<Vec<Gap>> {
     let mut gaps = Vec::new();
     for address in owned.iter().map(Assigned::ip) {
         let lease = record.lease.as_ref().filter(|lease| !lease.passive);
-        let claim = lease.map(|lease| pool_of(record, lease).claim(address)).transpose()?;
+        let claim = match lease.map(|lease| (pool_of(record, lease), lease.stamps.get(&address))) {
+            Some((pool, stamp)) if !pool.has_stamp(address, stamp)? => Some(pool.claim(address)?),
+            _ => None,
+        };
         let owner = node.store.address_owner(scope, address)?.flatten();
         let rival = owner.as_ref().filter(|owner| **owner != record.key);
         let rival = rival.map(|rival| node.store.load(rival)).transpose()?.and_then(Stored::record);

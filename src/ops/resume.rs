@@ -54,16 +54,12 @@ pub fn prepare(node: &Node, lock: &Lock, call: &Call, sandbox: Option<&Sandbox>)
         let returning = spec.sections().lease && !node.store.hint(key)?.is_empty();
         return fresh(if returning { Start::Returning } else { Start::Fresh });
     };
+    let start_over = |record: &Record, reason: &str| {
+        teardown(node, lock, record, Sections::ALL, Cause::Returning, reason)?;
+        fresh(Start::Returning)
+    };
     if record.boot != node.boot {
-        teardown(
-            node,
-            lock,
-            &record,
-            Sections::ALL,
-            Cause::Returning,
-            "it is from an earlier boot, and is being attached again",
-        )?;
-        return fresh(Start::Returning);
+        return start_over(&record, "it is from an earlier boot, and is being attached again");
     }
     // The role that made the interface or the lease says which sandbox this is.
     let decides = spec.sections().lease || !record.is_own_attachment();
@@ -91,15 +87,7 @@ pub fn prepare(node: &Node, lock: &Lock, call: &Call, sandbox: Option<&Sandbox>)
         || !node.is_current(&record)
         || lease::gaps(node, &record)?.iter().any(|gap| matches!(gap, Gap::Lost(_)))
     {
-        teardown(
-            node,
-            lock,
-            &record,
-            Sections::ALL,
-            Cause::Returning,
-            "it is being attached again in a new sandbox",
-        )?;
-        return fresh(Start::Returning);
+        return start_over(&record, "it is being attached again in a new sandbox");
     }
     node.forget(crate::kernel::conntrack::Flows {
         of: lease::still_owned(node, &record)?.into_iter().collect(),

@@ -100,15 +100,30 @@ pub fn survey_of(
     let mut failures = Failures::default();
     let stored: Vec<_> = keys.iter().map(|key| (key, node.store.load(key))).collect();
     let mut claims = Vec::new();
+    let leased = stored.iter().filter_map(|(_, stored)| match stored {
+        Ok(Stored::Record(record)) if record.boot == node.boot => {
+            Some((record.key.network(), record.lease.as_ref().filter(|lease| !lease.passive)?))
+        }
+        _ => None,
+    });
+    let stamps: HashMap<(&str, IpAddr), &u64> = leased
+        .flat_map(|(network, lease)| {
+            lease.stamps.iter().map(move |(address, stamp)| ((network, *address), stamp))
+        })
+        .collect();
     for pool in pools {
-        claims.extend(failures.note(pool.claims()).into_iter().flatten().map(|claim| (pool, claim)));
+        // Most claims are the very files that were written for a record, and need no reading.
+        let unexplained = pool
+            .claims_except(|address| pool.has_stamp(address, stamps.get(&(&pool.network, address)).copied()));
+        claims.extend(failures.note(unexplained).into_iter().flatten().map(|claim| (pool, claim)));
     }
+    let any_busy = node.store.is_any_attachment_locked();
 
     let observer = Observer::new(node).knowing(devices);
     let mut entries = Vec::new();
     for (key, stored) in stored {
         let unreadable = || Subject::Unreadable(key.clone());
-        let busy = node.store.is_locked(Scope::Attachment(key));
+        let busy = any_busy && node.store.is_locked(Scope::Attachment(key));
         let (facts, subject) = match stored {
             Ok(Stored::Missing) => continue,
             Ok(Stored::Record(record)) if busy => (Facts::InProgress, Subject::Record(record)),

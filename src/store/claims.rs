@@ -109,12 +109,22 @@ impl Pool {
         Ok(Some(Claim { address, id, ifname, modified }))
     }
 
+    /// Whether the claim is still the file that was written with `stamp`, without reading it.
+    pub fn has_stamp(&self, address: IpAddr, stamp: Option<&u64>) -> Result<bool> {
+        Ok(stamp.is_some() && files::modified(&self.path(address))?.as_ref() == stamp)
+    }
+
     pub fn addresses(&self) -> Result<Vec<IpAddr>> {
         Ok(files::names(&self.folder())?.iter().filter_map(|name| name.parse().ok()).collect())
     }
 
     pub fn claims(&self) -> Result<Vec<Claim>> {
-        self.addresses()?.into_iter().filter_map(|address| self.claim(address).transpose()).collect()
+        self.claims_except(|_| Ok(false))
+    }
+
+    pub fn claims_except(&self, skip: impl Fn(IpAddr) -> Result<bool>) -> Result<Vec<Claim>> {
+        let claim = |address: IpAddr| if skip(address)? { Ok(None) } else { self.claim(address) };
+        self.addresses()?.into_iter().filter_map(|address| claim(address).transpose()).collect()
     }
 
     pub fn write(&self, _: &Lock, address: IpAddr, key: &Key, stamp: u64) -> Result<()> {

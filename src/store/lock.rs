@@ -157,7 +157,16 @@ impl Store {
 
     /// Whether somebody holds the lock, without taking it.
     pub fn is_locked(&self, scope: Scope) -> bool {
-        let mut byte = scope.byte();
+        self.is_range_locked(scope.byte())
+    }
+
+    pub fn is_any_attachment_locked(&self) -> bool {
+        // A length of zero reaches to the end, and every attachment's byte lies beyond the last scope's.
+        let last = Scope::Collection.byte();
+        self.is_range_locked(libc::flock { l_start: last.l_start + 1, l_len: 0, ..last })
+    }
+
+    fn is_range_locked(&self, mut byte: libc::flock) -> bool {
         let asked = File::open(self.lock_path())
             .is_ok_and(|file| fcntl(&file, FcntlArg::F_OFD_GETLK(&mut byte)).is_ok());
         asked && i32::from(byte.l_type) != libc::F_UNLCK
