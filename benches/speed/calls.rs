@@ -43,20 +43,12 @@ fn contenders() -> Vec<Contender> {
 /// The peers get one turn for every `share` of allocnet's, to keep the run short.
 fn measure(report: &mut Report, all: &[Contender], present: usize, rounds: usize, share: usize) {
     let entrants = all.iter().map(|contender| {
-        let share = if contender.kind.is_allocnet() {
-            1
-        } else {
-            share
-        };
+        let share = if contender.kind.is_allocnet() { 1 } else { share };
         (contender, contender.workloads(rounds.div_ceil(share)))
     });
     let timings = interleave(&entrants.collect::<Vec<_>>());
     for (contender, timings) in all.iter().zip(timings) {
-        report.latencies.push(Latency {
-            kind: contender.kind,
-            present,
-            timings,
-        });
+        report.latencies.push(Latency { kind: contender.kind, present, timings });
     }
 }
 
@@ -106,16 +98,8 @@ fn peak_memory(node: &Node, inner: &mut Command, input: &str) -> (f64, Outcome) 
     time.args(["--format=%M", "--output=/run/peak"])
         .arg(inner.get_program())
         .args(inner.get_args())
-        .envs(
-            inner
-                .get_envs()
-                .filter_map(|(key, value)| Some((key, value?))),
-        );
-    let outcome = node
-        .spawn(&mut time)
-        .feed(input.as_bytes())
-        .finish()
-        .success();
+        .envs(inner.get_envs().filter_map(|(key, value)| Some((key, value?))));
+    let outcome = node.spawn(&mut time).feed(input.as_bytes()).finish().success();
     let kibibytes: f64 = node.read("/run/peak").trim().parse().unwrap();
     (kibibytes / 1024.0, outcome)
 }

@@ -47,9 +47,7 @@ fn draw_band(band: &[Latency], y: &mut usize, shapes: &mut Vec<String>) {
         for (column, median) in medians(latency) {
             let (x, top, fill) = (column_start(column), *y - 12, colour(latency.kind));
             let width = (median / slowest * LONGEST_BAR).max(1.0);
-            shapes.push(format!(
-                r#"<rect x="{x}" y="{top}" width="{width:.1}" height="14" fill="{fill}"/>"#
-            ));
+            shapes.push(format!(r#"<rect x="{x}" y="{top}" width="{width:.1}" height="14" fill="{fill}"/>"#));
             shapes.push(text(x + width + 5.0, *y, "normal", &rounded(median)));
         }
     }

@@ -123,12 +123,8 @@ pub struct Contender {
 impl Contender {
     /// A node that has had one attachment, so its bridge and shared rules are there.
     pub fn new(kind: Kind) -> Self {
-        let contender = Self {
-            kind,
-            node: Node::boot(),
-            network: kind.network(),
-            next_number: AtomicU16::new(0),
-        };
+        let contender =
+            Self { kind, node: Node::boot(), network: kind.network(), next_number: AtomicU16::new(0) };
         contender.prove();
         contender
     }
@@ -220,10 +216,7 @@ impl Contender {
         meter: Meter,
     ) -> (Vec<f64>, Option<Value>) {
         if self.kind == Kind::Netavark {
-            return (
-                Vec::from_iter(self.call_netavark(verb, workload, meter)),
-                None,
-            );
+            return (Vec::from_iter(self.call_netavark(verb, workload, meter)), None);
         }
         let mut plugins: Vec<_> = self.network.plugins().iter().collect();
         if verb == "DEL" {
@@ -271,17 +264,8 @@ impl Contender {
             }},
         });
         let mut netavark = command(netavark());
-        netavark.args([
-            "--config",
-            "/var/lib/netavark",
-            "--firewall-driver",
-            "nftables",
-        ]);
-        let (figure, outcome) = meter(
-            &self.node,
-            netavark.args([subcommand, path]),
-            &input.to_string(),
-        );
+        netavark.args(["--config", "/var/lib/netavark", "--firewall-driver", "nftables"]);
+        let (figure, outcome) = meter(&self.node, netavark.args([subcommand, path]), &input.to_string());
         outcome.ok();
         Some(figure)
     }

@@ -27,19 +27,13 @@ pub fn calls_and_commands(report: &mut Report, rounds: usize) {
     let (empty, crowded) = (Contender::new(Kind::Native), crowded_node());
     let timings = interleave(&[&empty, &crowded].map(|node| (node, node.workloads(rounds))));
     let ratio = timings[1].add.median() / timings[0].add.median();
-    report.target(
-        "Native ADD at 1,000 attachments against at 0",
-        AtMost(2.0),
-        ratio,
-        "x",
-    );
+    report.target("Native ADD at 1,000 attachments against at 0", AtMost(2.0), ratio, "x");
 
     assert_eq!(crowded.node.leases().len(), 1000);
     for name in ["status", "leases", "doctor"] {
         let mut samples = Samples::default();
         for _ in 0..rounds.div_ceil(20) {
-            let (milliseconds, outcome) =
-                run_timed(&crowded.node, command(allocnet_bin()).arg(name), "");
+            let (milliseconds, outcome) = run_timed(&crowded.node, command(allocnet_bin()).arg(name), "");
             // doctor rightly finds the bridge nearly full.
             let found_problem = name == "doctor" && outcome.status.code() == Some(1);
             assert!(outcome.status.success() || found_problem, "{outcome:#?}");
@@ -100,8 +94,8 @@ impl<'a> Daemon<'a> {
     /// What its threads have had of the processors so far.
     fn processor_milliseconds(&self) -> f64 {
         let threads = fs::read_dir(format!("/proc/{}/task", self.process.outer_pid())).unwrap();
-        let stats = threads
-            .map(|thread| fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap());
+        let stats =
+            threads.map(|thread| fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap());
         let nanoseconds = stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap());
         nanoseconds.sum::<f64>() / 1e6
     }
@@ -127,18 +121,8 @@ fn passes_back_to_back(report: &mut Report, node: &Node, rounds: usize) {
     }
     let (early, peak) = (resident[rounds / 10], resident[rounds - 1]);
     let passes = rounds * 10;
-    report.target(
-        "Daemon: a pass at 1,000 attachments",
-        Under(250.0),
-        durations.median(),
-        " ms",
-    );
-    report.target(
-        &format!("Daemon: peak memory over {passes} passes"),
-        Under(15.0),
-        peak,
-        " MiB",
-    );
+    report.target("Daemon: a pass at 1,000 attachments", Under(250.0), durations.median(), " ms");
+    report.target(&format!("Daemon: peak memory over {passes} passes"), Under(15.0), peak, " MiB");
     let measure = "Daemon: growth of that peak after the first tenth of them";
     report.target(measure, Under(0.5), peak - early, " MiB");
     daemon.stop();

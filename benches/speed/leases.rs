@@ -49,10 +49,7 @@ pub fn ipam_only(report: &mut Report, rounds: usize) {
     }
     // allocnet's claims are in host-local's format.
     let claims = full.node.disk().join("var-lib/cni");
-    full_peer.node.sh(&format!(
-        "cp -a '{}' /var/lib; sync -f /var/lib",
-        claims.display()
-    ));
+    full_peer.node.sh(&format!("cp -a '{}' /var/lib; sync -f /var/lib", claims.display()));
     assert!(full_peer.node.list("/var/lib/cni/networks/nomad").len() >= 4000);
 
     settle();
@@ -83,9 +80,7 @@ pub fn gc_after_reboot(report: &mut Report, rounds: usize) {
             .named(&format!("net{thousands}"))
             .subnets(&[&format!("10.{thousands}.0.0/20")]);
         contender.attach(1000);
-        contender
-            .node
-            .sh(&format!("cp -a /var/lib '{disk}/saved-{thousands}000'"));
+        contender.node.sh(&format!("cp -a /var/lib '{disk}/saved-{thousands}000'"));
     }
 
     let mut node = contender.node;
@@ -99,22 +94,14 @@ pub fn gc_after_reboot(report: &mut Report, rounds: usize) {
             settle();
             let (milliseconds, outcome) =
                 run_timed(&node, command(allocnet_bin()).args(["gc", "--json"]), "");
-            assert_eq!(
-                outcome.success().json()["freed"].as_array().unwrap().len(),
-                *size
-            );
+            assert_eq!(outcome.success().json()["freed"].as_array().unwrap().len(), *size);
             samples.push(milliseconds);
         }
     }
     let [small, medium, large] = samples.map(|samples| samples.median());
     report.figure("gc of 1,000 leases from an earlier boot", small, " ms");
     report.figure("gc of 2,000 leases from an earlier boot", medium, " ms");
-    report.target(
-        "gc of 4,000 leases from an earlier boot",
-        Under(500.0),
-        large,
-        " ms",
-    );
+    report.target("gc of 4,000 leases from an earlier boot", Under(500.0), large, " ms");
     let measure = "gc's time for each lease at 4,000 against at 1,000 (linear is 1x)";
     report.target(measure, AtMost(1.25), large / 4.0 / small, "x");
 }

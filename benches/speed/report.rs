@@ -74,31 +74,15 @@ fn table(f: &mut Formatter, header: &[&str], rows: &[String]) -> fmt::Result {
         return Ok(());
     }
     let rule = "---|".repeat(header.len());
-    writeln!(
-        f,
-        "\n| {} |\n|{rule}\n{}",
-        header.join(" | "),
-        rows.join("\n")
-    )
+    writeln!(f, "\n| {} |\n|{rule}\n{}", header.join(" | "), rows.join("\n"))
 }
 
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let latencies: Vec<_> = self.latencies.iter().map(latency_row).collect();
-        let header = [
-            "Present",
-            "ms, median / p99",
-            "ADD",
-            "CHECK",
-            "DEL",
-            "Samples",
-        ];
+        let header = ["Present", "ms, median / p99", "ADD", "CHECK", "DEL", "Samples"];
         table(f, &header, &latencies)?;
         table(f, &["Measure", "Measured"], &self.figures)?;
-        table(
-            f,
-            &["Measure", "Target", "Measured", "Result"],
-            &self.targets,
-        )
+        table(f, &["Measure", "Target", "Measured", "Result"], &self.targets)
     }
 }

@@ -39,10 +39,6 @@ pub struct Timings {
 
 impl Timings {
     pub fn by_verb(&self) -> [(&'static str, &Samples); 3] {
-        [
-            ("ADD", &self.add),
-            ("CHECK", &self.check),
-            ("DEL", &self.del),
-        ]
+        [("ADD", &self.add), ("CHECK", &self.check), ("DEL", &self.del)]
     }
 }

@@ -54,8 +54,7 @@ fn native_nftables_objects(node: &Node) -> Vec<Value> {
         let (_, body) = object.as_object_mut().unwrap().iter_mut().next().unwrap();
         let body = body.as_object_mut().unwrap();
         let table = body.get("table").or(body.get("name")).cloned();
-        body.remove("handle").is_some()
-            && table.is_some_and(|name| name != "nat" && name != "filter")
+        body.remove("handle").is_some() && table.is_some_and(|name| name != "nat" && name != "filter")
     });
     objects
 }

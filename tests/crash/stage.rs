@@ -99,11 +99,7 @@ impl Stage {
         // A UDP mapping on IPv6 would cost each ADD a slow walk of the conntrack table.
         let udp = (self.families == 1).then(|| udp(VICTIM_PORT, 80));
         let ports = udp.into_iter().chain([tcp(VICTIM_PORT, 80)]);
-        Victim {
-            sandbox: Sandbox::named(&alloc_id()).with_ports(ports),
-            addresses: Vec::new(),
-            server: None,
-        }
+        Victim { sandbox: Sandbox::named(&alloc_id()).with_ports(ports), addresses: Vec::new(), server: None }
     }
 
     /// Brings the node to the moment before the scene's operation.
@@ -130,8 +126,7 @@ impl Stage {
 
     fn forget_network(&self) {
         self.node.gc();
-        self.node
-            .sh("[ ! -e /sys/class/net/second ] || ip link delete second; \
+        self.node.sh("[ ! -e /sys/class/net/second ] || ip link delete second; \
              cd /var/lib; rm -rf cni/networks/second allocnet/networks/second.json \
              allocnet/index/*/second");
     }
@@ -147,11 +142,7 @@ impl Stage {
 
     /// Runs the scene's operation as far as its first failure. `run` gets each process's number,
     /// command and input.
-    pub fn operate(
-        &self,
-        victim: &Victim,
-        mut run: impl FnMut(usize, Command, &str) -> Outcome,
-    ) -> Outcome {
+    pub fn operate(&self, victim: &Victim, mut run: impl FnMut(usize, Command, &str) -> Outcome) -> Outcome {
         let (verb, network, sandbox) = (self.scene.verb(), &self.network, &victim.sandbox);
         if verb == "gc" {
             let mut gc = command(allocnet_bin());
@@ -172,11 +163,7 @@ impl Stage {
             if !outcome.status.success() {
                 break;
             }
-            previous = if verb == "ADD" {
-                Some(outcome.json())
-            } else {
-                previous
-            };
+            previous = if verb == "ADD" { Some(outcome.json()) } else { previous };
         }
         last.expect("the chain has a plugin")
     }
@@ -213,11 +200,7 @@ impl Stage {
     }
 
     fn assert_answers(&self, name: &str, sandbox: &Sandbox, addresses: &[IpAddr], port: u16) {
-        assert_eq!(
-            addresses.len(),
-            self.families,
-            "the addresses of the {name}"
-        );
+        assert_eq!(addresses.len(), self.families, "the addresses of the {name}");
         for (&address, host) in addresses.iter().zip([HOST_V4, HOST_V6]) {
             assert_eq!(self.node.host().tcp(address, 80).name, name);
             assert_eq!(self.node.outside().tcp(host, port).name, name);
@@ -242,11 +225,7 @@ impl Stage {
     pub fn surplus(&self) -> Vec<String> {
         let inventory = self.node.inventory();
         let of_home = |line: &&String| !line.contains("second");
-        let missing: Vec<_> = self
-            .baseline
-            .difference(&inventory)
-            .filter(of_home)
-            .collect();
+        let missing: Vec<_> = self.baseline.difference(&inventory).filter(of_home).collect();
         assert!(missing.is_empty(), "the bystander has lost {missing:#?}");
         inventory.difference(&self.baseline).cloned().collect()
     }

@@ -48,10 +48,7 @@ impl Stage {
         self.assert_bystander_answers();
         if outcome.status.success() && self.scene.verb() == "ADD" {
             let leased = std::mem::replace(&mut victim.addresses, outcome.addresses());
-            assert!(
-                leased.is_empty() || leased == victim.addresses,
-                "{outcome:#?}"
-            );
+            assert!(leased.is_empty() || leased == victim.addresses, "{outcome:#?}");
             self.assert_works(&victim);
         }
 
@@ -81,9 +78,7 @@ impl Stage {
     fn retry(&self, victim: &mut Victim, fault: Fault) {
         let promised = match self.scene {
             // An alloc that comes back keeps its addresses, unless the disk took no hint of them.
-            Scene::ReturningAdd | Scene::GcAfterReboot if fault == Fault::Kill => {
-                victim.addresses.clone()
-            }
+            Scene::ReturningAdd | Scene::GcAfterReboot if fault == Fault::Kill => victim.addresses.clone(),
             _ => self.leased(victim),
         };
         self.attach(victim);

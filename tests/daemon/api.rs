@@ -11,9 +11,7 @@ fn a_healthy_node_costs_one_list_now_and_then() {
     let node = Node::boot();
     let nomad = Mock::nomad(&node);
     let allocs = [(); 3].map(|()| node.running_alloc());
-    allocs
-        .iter()
-        .for_each(|(alloc, _)| nomad.says(&alloc.id, "running"));
+    allocs.iter().for_each(|(alloc, _)| nomad.says(&alloc.id, "running"));
     nomad.lists(&allocs.each_ref().map(|(alloc, _)| alloc.id.as_str()));
 
     let started = Instant::now();
@@ -22,14 +20,8 @@ fn a_healthy_node_costs_one_list_now_and_then() {
 
     let (lists, requests) = (nomad.count(NODE_ID), nomad.requests());
     assert!(lists as f64 <= 1.0 + started.elapsed().as_secs_f64() / 2.4);
-    let others = requests
-        .iter()
-        .filter(|request| !request.target.contains(NODE_ID));
-    assert_eq!(
-        others.count(),
-        1,
-        "one alloc tells the node's ID: {requests:#?}"
-    );
+    let others = requests.iter().filter(|request| !request.target.contains(NODE_ID));
+    assert_eq!(others.count(), 1, "one alloc tells the node's ID: {requests:#?}");
     assert!(!daemon.log().contains("warning"));
 }
 
@@ -38,9 +30,7 @@ fn a_frozen_nomad_costs_a_pass_one_time_limit() {
     let node = Node::boot();
     let nomad = Mock::on_socket(&node, "/run/api.sock");
     let allocs = [(); 3].map(|()| node.idle_alloc());
-    allocs
-        .iter()
-        .for_each(|alloc| nomad.says(&alloc.id, "complete"));
+    allocs.iter().for_each(|alloc| nomad.says(&alloc.id, "complete"));
     nomad.freeze_from(1);
 
     let log = node
@@ -70,27 +60,16 @@ fn errors_back_off_and_do_not_starve_other_allocs() {
 
     // The shortest waits are 125, 250, 500 and 1000 ms.
     assert!(started.elapsed().as_millis() >= 1875);
-    assert_eq!(
-        daemon.events("unknown").len(),
-        1,
-        "a lasting state is logged once"
-    );
-    wait_for_metric(
-        &node,
-        "api_errors_total{api=\"nomad\",kind=\"status\"}",
-        5.0,
-    );
+    assert_eq!(daemon.events("unknown").len(), 1, "a lasting state is logged once");
+    wait_for_metric(&node, "api_errors_total{api=\"nomad\",kind=\"status\"}", 5.0);
 }
 
 #[test]
 fn the_variables_of_the_cli_shape_the_request() {
     let node = Node::boot();
     let nomad = Mock::on_socket(&node, "/run/api.sock");
-    let (plain, labelled) = (
-        node.idle_alloc(),
-        node.sandbox()
-            .with_args("IgnoreUnknown=true;NOMAD_REGION=a&b c"),
-    );
+    let (plain, labelled) =
+        (node.idle_alloc(), node.sandbox().with_args("IgnoreUnknown=true;NOMAD_REGION=a&b c"));
     node.add(&network(), &labelled).ok();
 
     let variables = [
@@ -101,14 +80,8 @@ fn the_variables_of_the_cli_shape_the_request() {
     ];
     node.run(daemon_command("--once").envs(variables)).ok();
 
-    assert_eq!(
-        nomad.count(&format!("/v1/allocation/{}?region=west", plain.id)),
-        1
-    );
-    assert_eq!(
-        nomad.count(&format!("/v1/allocation/{}?region=a%26b%20c", labelled.id)),
-        1
-    );
+    assert_eq!(nomad.count(&format!("/v1/allocation/{}?region=west", plain.id)), 1);
+    assert_eq!(nomad.count(&format!("/v1/allocation/{}?region=a%26b%20c", labelled.id)), 1);
     let headers = &nomad.requests()[0].headers;
     assert_eq!(headers["x-nomad-token"], TOKEN);
     assert_eq!(headers["authorization"], "Basic dXNlcjpwYXNz");
@@ -127,17 +100,10 @@ fn a_rotated_token_is_read_again_and_never_logged() {
         }
     });
     node.write("/run/token", TOKEN);
-    let daemon = Daemon::spawn(
-        &node,
-        daemon_command(BRISK).env("NOMAD_TOKEN_FILE", "/run/token"),
-    );
+    let daemon = Daemon::spawn(&node, daemon_command(BRISK).env("NOMAD_TOKEN_FILE", "/run/token"));
     daemon.wait_for("unknown", "has expired");
     wait_for_passes(&node, 1);
-    assert!(
-        !node
-            .read("/var/lib/allocnet/notes/daemon.json")
-            .contains(TOKEN)
-    );
+    assert!(!node.read("/var/lib/allocnet/notes/daemon.json").contains(TOKEN));
 
     node.write("/run/token", "\u{feff}fresh\r\n");
 
@@ -150,19 +116,10 @@ fn the_token_follows_no_redirect_and_no_proxy() {
     let node = Node::boot();
     let (nomad, elsewhere) = (Mock::nomad(&node), Mock::on_port(&node, 4700));
     let alloc = node.idle_alloc();
-    nomad.reply_for(
-        &alloc.id,
-        Reply::with(307, "Location: http://127.0.0.1:4700/\r\n", ""),
-    );
+    nomad.reply_for(&alloc.id, Reply::with(307, "Location: http://127.0.0.1:4700/\r\n", ""));
 
-    let variables = [
-        ("NOMAD_TOKEN", TOKEN),
-        ("ALL_PROXY", "http://127.0.0.1:4700"),
-    ];
-    let log = node
-        .run(daemon_command("--once").envs(variables))
-        .success()
-        .stderr;
+    let variables = [("NOMAD_TOKEN", TOKEN), ("ALL_PROXY", "http://127.0.0.1:4700")];
+    let log = node.run(daemon_command("--once").envs(variables)).success().stderr;
 
     assert!(log.contains("redirects are not followed"), "{log}");
     assert_eq!(elsewhere.requests().len(), 0);

@@ -15,16 +15,12 @@ struct Agent {
 
 impl Agent {
     fn start(node: &Node) -> Self {
-        let agent = Self {
-            mock: Mock::on_port(node, 8500),
-            services: Arc::default(),
-        };
+        let agent = Self { mock: Mock::on_port(node, 8500), services: Arc::default() };
         for path in ["/v1/agent/services", "/v1/agent/checks"] {
             let services = agent.services.clone();
             agent.mock.handle(path, move |_| {
-                let entry = |(id, status): (&String, &&str)| {
-                    (id.clone(), json!({"ServiceID": id, "Status": status}))
-                };
+                let entry =
+                    |(id, status): (&String, &&str)| (id.clone(), json!({"ServiceID": id, "Status": status}));
                 Reply::json(&services.lock().unwrap().iter().map(entry).collect())
             });
         }
@@ -39,15 +35,11 @@ impl Agent {
         on_deregister: fn(&Request) -> (u16, bool),
     ) -> String {
         let (services, own) = (self.services.clone(), id.to_owned());
-        self.mock
-            .handle(&format!("{DEREGISTER}{id}"), move |request| {
-                let (status, goes) = on_deregister(request);
-                services
-                    .lock()
-                    .unwrap()
-                    .retain(|id, _| !(goes && request.method == "PUT" && *id == own));
-                Reply::text(status, "")
-            });
+        self.mock.handle(&format!("{DEREGISTER}{id}"), move |request| {
+            let (status, goes) = on_deregister(request);
+            services.lock().unwrap().retain(|id, _| !(goes && request.method == "PUT" && *id == own));
+            Reply::text(status, "")
+        });
         self.services.lock().unwrap().insert(id.into(), check);
         id.into()
     }
@@ -60,10 +52,7 @@ impl Agent {
     fn assert_has(&self, expected: &[String]) {
         let mut expected = expected.to_vec();
         expected.sort();
-        assert_eq!(
-            Vec::from_iter(self.services.lock().unwrap().keys().cloned()),
-            expected
-        );
+        assert_eq!(Vec::from_iter(self.services.lock().unwrap().keys().cloned()), expected);
     }
 }
 
@@ -94,25 +83,12 @@ fn only_a_dead_allocs_service_and_an_orphaned_sidecar_go() {
     ]
     .map(|id| consul.register(&id, "critical"));
     consul.register(&service_of(&dead), "passing");
-    consul.register(
-        &(service_with_status(&nomad, "failed") + "-sidecar-proxy"),
-        "critical",
-    );
+    consul.register(&(service_with_status(&nomad, "failed") + "-sidecar-proxy"), "critical");
 
     node.once("--grace 0s");
-    assert_eq!(
-        consul.mock.requests().len(),
-        0,
-        "Consul is off unless asked for"
-    );
+    assert_eq!(consul.mock.requests().len(), 0, "Consul is off unless asked for");
     let log = node.once("--consul --dry-run --grace 0s");
-    assert_eq!(
-        (
-            events(&log, "would_deregister").len(),
-            consul.mock.count(DEREGISTER)
-        ),
-        (2, 0)
-    );
+    assert_eq!((events(&log, "would_deregister").len(), consul.mock.count(DEREGISTER)), (2, 0));
     let log = node.once("--consul --grace 200ms");
 
     consul.assert_has(&staying);
@@ -137,22 +113,11 @@ fn a_purged_allocs_service_goes_only_with_no_process_and_no_passing_check() {
     let node = Node::boot();
     let (nomad, consul) = (Mock::nomad(&node), Agent::start(&node));
     let [on_host, checked, with_sidecar, dead] = [(); 4].map(|()| alloc_id());
-    let _host_task = node.spawn(
-        command("sleep")
-            .arg("86400")
-            .env("NOMAD_ALLOC_ID", &on_host),
-    );
+    let _host_task = node.spawn(command("sleep").arg("86400").env("NOMAD_ALLOC_ID", &on_host));
     let (attached, _task) = node.running_alloc();
     let unrecorded = node.sandbox();
     let _other_task = node.start_task(&unrecorded);
-    for id in [
-        &on_host,
-        &checked,
-        &with_sidecar,
-        &dead,
-        &attached.id,
-        &unrecorded.id,
-    ] {
+    for id in [&on_host, &checked, &with_sidecar, &dead, &attached.id, &unrecorded.id] {
         nomad.reply_for(id, Reply::no_such_alloc());
     }
     consul.register(&service_of(&dead), "critical");
@@ -168,11 +133,7 @@ fn a_purged_allocs_service_goes_only_with_no_process_and_no_passing_check() {
     let log = node.once("--consul --grace 0s");
 
     consul.assert_has(&staying);
-    assert_eq!(
-        events(&log, "doubtful_service").len(),
-        staying.len(),
-        "{log}"
-    );
+    assert_eq!(events(&log, "doubtful_service").len(), staying.len(), "{log}");
 }
 
 #[test]
@@ -194,9 +155,7 @@ fn the_services_of_running_allocs_cost_nomad_nothing_between_lists() {
 fn a_service_that_nomad_registers_again_is_reported_and_not_fought() {
     let node = Node::boot();
     let (nomad, consul) = (Mock::nomad(&node), Agent::start(&node));
-    let service = consul.register_with(&service_with_status(&nomad, "failed"), "critical", |_| {
-        (200, false)
-    });
+    let service = consul.register_with(&service_with_status(&nomad, "failed"), "critical", |_| (200, false));
 
     let daemon = Daemon::start(&node, "--consul --interval 100ms --grace 0s");
     let first = daemon.wait_for("deregistered", &service);
@@ -215,14 +174,12 @@ fn a_refusal_stops_no_other_service_and_a_new_token_cures_it() {
     let mut ids = [(); 3].map(|()| service_with_status(&nomad, "complete"));
     ids.sort();
     let refused =
-        consul.register_with(
-            &ids[0],
-            "critical",
-            |request| match request.headers["x-consul-token"].as_str() {
+        consul.register_with(&ids[0], "critical", |request| {
+            match request.headers["x-consul-token"].as_str() {
                 "fresh" => (200, true),
                 _ => (403, false),
-            },
-        );
+            }
+        });
     let gone_already = consul.register_with(&ids[1], "critical", |_| (404, true));
     let plain = consul.register(&ids[2], "critical");
     node.write("/run/token", "expired\n");
@@ -248,10 +205,7 @@ fn a_purged_allocs_service_stays_where_its_process_could_be_overlooked() {
     let staying = [consul.register(&service_of(&id), "critical")];
 
     // Nothing shows yet that this PID namespace is Nomad's.
-    assert!(
-        node.once("--consul --grace 0s")
-            .contains("may not be Nomad's")
-    );
+    assert!(node.once("--consul --grace 0s").contains("may not be Nomad's"));
     consul.assert_has(&staying);
 
     let (_other, _task) = node.running_alloc();

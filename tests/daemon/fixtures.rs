@@ -30,23 +30,15 @@ impl Node {
     /// Runs `daemon --once`, which must succeed, and returns its log.
     #[track_caller]
     pub fn once(&self, flags: &str) -> String {
-        self.run(daemon_command(flags).arg("--once"))
-            .success()
-            .stderr
+        self.run(daemon_command(flags).arg("--once")).success().stderr
     }
 
     /// Asserts that exactly these have a lease and a veth.
     #[track_caller]
     pub fn assert_attached<'a>(&self, sandboxes: impl IntoIterator<Item = &'a Sandbox>) {
-        let mut expected: Vec<&str> = sandboxes
-            .into_iter()
-            .map(|sandbox| sandbox.id.as_str())
-            .collect();
+        let mut expected: Vec<&str> = sandboxes.into_iter().map(|sandbox| sandbox.id.as_str()).collect();
         let leases = self.leases();
-        let mut leased: Vec<&str> = leases
-            .iter()
-            .map(|lease| lease["id"].as_str().unwrap())
-            .collect();
+        let mut leased: Vec<&str> = leases.iter().map(|lease| lease["id"].as_str().unwrap()).collect();
         expected.sort_unstable();
         leased.sort_unstable();
         assert_eq!(leased, expected);

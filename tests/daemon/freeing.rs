@@ -97,9 +97,7 @@ fn an_alloc_that_is_starting_is_kept_though_nomad_shows_no_address() {
 
     let _daemon = Daemon::start(&node, "--interval 50ms --grace 0s");
 
-    allocs
-        .iter()
-        .for_each(|alloc| nomad.wait_for_requests(&alloc.id, 4));
+    allocs.iter().for_each(|alloc| nomad.wait_for_requests(&alloc.id, 4));
     node.assert_attached(&allocs);
 }
 
@@ -125,12 +123,7 @@ fn no_answer_but_nomads_own_word_on_that_alloc_frees_it() {
     for reply in doubtful {
         nomad.reply_for(&idle.id, reply.clone());
         let log = node.once("--grace 0s");
-        assert!(
-            events(&log, "unknown")
-                .iter()
-                .any(|line| line["id"] == idle.id),
-            "{reply:?}: {log}"
-        );
+        assert!(events(&log, "unknown").iter().any(|line| line["id"] == idle.id), "{reply:?}: {log}");
         assert_eq!(events(&log, "freed"), [Value::Null; 0], "{reply:?}");
     }
     nomad.reply_for(&idle.id, Reply(whole));
@@ -153,18 +146,8 @@ fn a_process_keeps_its_lease_whatever_nomad_says_and_is_reported() {
         let log = node.once("--grace 0s");
         let disowned = events(&log, "disowned");
         assert_eq!(disowned.len(), 2, "{log}");
-        assert!(
-            disowned
-                .iter()
-                .all(|line| line["id"] == lost.0.id || line["id"] == purged.0.id)
-        );
-        assert!(
-            events(&log, "api_error")[0]["message"]
-                .as_str()
-                .unwrap()
-                .contains("read-job"),
-            "{log}"
-        );
+        assert!(disowned.iter().all(|line| line["id"] == lost.0.id || line["id"] == purged.0.id));
+        assert!(events(&log, "api_error")[0]["message"].as_str().unwrap().contains("read-job"), "{log}");
     }
     node.assert_attached([&listed.0, &lost.0, &purged.0, &hidden.0]);
 }
@@ -208,11 +191,7 @@ fn an_alloc_added_while_nomad_answers_is_kept() {
     let (dead, fresh) = (node.idle_alloc(), node.sandbox());
     let log = during_the_last_question(&node, &dead, || node.add(&network(), &fresh).ok());
     // On a busy machine the ADD can outlast the request.
-    node.assert_attached(
-        [&fresh]
-            .into_iter()
-            .chain(log.contains("timeout").then_some(&dead)),
-    );
+    node.assert_attached([&fresh].into_iter().chain(log.contains("timeout").then_some(&dead)));
 }
 
 #[test]
@@ -241,9 +220,7 @@ fn a_wavering_answer_never_outlasts_the_grace_period() {
     let nomad = Mock::nomad(&node);
     let alloc = node.idle_alloc();
     let (id, mut statuses) = (alloc.id.clone(), ["lost", "running"].into_iter().cycle());
-    nomad.handle(&format!("/v1/allocation/{id}"), move |_| {
-        Reply::alloc(&id, statuses.next().unwrap())
-    });
+    nomad.handle(&format!("/v1/allocation/{id}"), move |_| Reply::alloc(&id, statuses.next().unwrap()));
 
     let _daemon = Daemon::start(&node, "--interval 50ms --grace 10ms");
 

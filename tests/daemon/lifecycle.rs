@@ -21,10 +21,7 @@ fn term_ends_it_cleanly_even_while_nomad_is_frozen() {
 
         daemon.signal(SIGTERM);
 
-        assert_eq!(
-            events(&daemon.finish().success().stderr, "stopped").len(),
-            1
-        );
+        assert_eq!(events(&daemon.finish().success().stderr, "stopped").len(), 1);
     }
 }
 
@@ -52,9 +49,8 @@ fn a_dry_run_changes_nothing() {
     let (over, gone, _live) = (node.idle_alloc(), node.idle_alloc(), node.running_alloc());
     nomad.says(&over.id, "complete");
     node.destroy(&gone);
-    let snapshot = || {
-        node.sh("find /var/lib -printf '%p %s %T@\n' | sort; nft list ruleset; ls /sys/class/net")
-    };
+    let snapshot =
+        || node.sh("find /var/lib -printf '%p %s %T@\n' | sort; nft list ruleset; ls /sys/class/net");
     node.sh("nft flush ruleset");
     let before = snapshot();
 
@@ -66,10 +62,7 @@ fn a_dry_run_changes_nothing() {
     assert_eq!(daemon.events("would_free").len(), 2);
     daemon.wait_for("would_repair", "nftables");
     assert_eq!(snapshot(), before);
-    assert_eq!(
-        metric(&node, "frees_total{reason=\"alloc_over\"}"),
-        Some(0.0)
-    );
+    assert_eq!(metric(&node, "frees_total{reason=\"alloc_over\"}"), Some(0.0));
 }
 
 #[test]
@@ -92,73 +85,35 @@ fn a_wrong_setting_is_named() {
     let node = Node::boot();
     let refused = |command: &mut std::process::Command, status, words: &str| {
         let outcome = node.run(command.arg("--once"));
-        assert!(
-            outcome.status.code() == Some(status) && outcome.stderr.contains(words),
-            "{outcome:#?}"
-        );
+        assert!(outcome.status.code() == Some(status) && outcome.stderr.contains(words), "{outcome:#?}");
     };
     refused(&mut daemon_command("--interval 30"), 2, "write it like 30s");
-    refused(
-        &mut daemon_command("--metrics 192.0.2.99:9464"),
-        1,
-        "cannot serve metrics on 192.0.2.99:9464",
-    );
-    refused(
-        daemon_command("").env("NOMAD_ADDR", "tcp://127.0.0.1:4646"),
-        1,
-        "NOMAD_ADDR is no address",
-    );
-    refused(
-        daemon_command("").env("NOMAD_CLIENT_CERT", "/run/cert"),
-        1,
-        "NOMAD_CLIENT_KEY",
-    );
-    refused(
-        daemon_command("--consul").env("CONSUL_HTTP_SSL", "yes"),
-        1,
-        "CONSUL_HTTP_SSL",
-    );
+    refused(&mut daemon_command("--metrics 192.0.2.99:9464"), 1, "cannot serve metrics on 192.0.2.99:9464");
+    refused(daemon_command("").env("NOMAD_ADDR", "tcp://127.0.0.1:4646"), 1, "NOMAD_ADDR is no address");
+    refused(daemon_command("").env("NOMAD_CLIENT_CERT", "/run/cert"), 1, "NOMAD_CLIENT_KEY");
+    refused(daemon_command("--consul").env("CONSUL_HTTP_SSL", "yes"), 1, "CONSUL_HTTP_SSL");
     // A file may come later, so that is only a warning.
-    let missing = [
-        ("NOMAD_ADDR", "https://127.0.0.1:4646"),
-        ("NOMAD_CACERT", "/run/ca.pem"),
-    ];
+    let missing = [("NOMAD_ADDR", "https://127.0.0.1:4646"), ("NOMAD_CACERT", "/run/ca.pem")];
     refused(daemon_command("").envs(missing), 0, "NOMAD_CACERT");
-    node.write(
-        "/etc/allocnet/config.toml",
-        "[daemon]\ngrace_period = \"2m\"\n",
-    );
-    refused(
-        &mut daemon_command(""),
-        1,
-        "config.toml: daemon.grace_period: is unknown",
-    );
+    node.write("/etc/allocnet/config.toml", "[daemon]\ngrace_period = \"2m\"\n");
+    refused(&mut daemon_command(""), 1, "config.toml: daemon.grace_period: is unknown");
 }
 
 #[test]
 fn nothing_listens_unless_asked() {
     let node = Node::boot();
     let _daemon = node.spawn(&mut daemon_command(""));
-    wait_until("the first pass is over", || {
-        node.exists("/var/lib/allocnet/notes/daemon.json")
-    });
+    wait_until("the first pass is over", || node.exists("/var/lib/allocnet/notes/daemon.json"));
     assert_eq!(node.sh("ss --no-header --listening --tcp --udp"), "");
 }
 
 #[test]
 fn metrics_show_the_pool_the_leases_and_the_plugins_refusals() {
     let node = Node::boot();
-    let network = network()
-        .subnets(&["10.9.0.0/29"])
-        .with(json!({"reservedPorts": "22"}));
-    let refuse = || {
-        node.add(&network, &node.sandbox().with_ports([tcp(22, 22)]))
-            .refused(101, &[])
-    };
+    let network = network().subnets(&["10.9.0.0/29"]).with(json!({"reservedPorts": "22"}));
+    let refuse = || node.add(&network, &node.sandbox().with_ports([tcp(22, 22)])).refused(101, &[]);
     let (running, idle) = (node.sandbox(), node.sandbox());
-    [&running, &idle]
-        .into_iter()
-        .for_each(|sandbox| node.add(&network, sandbox).ok());
+    [&running, &idle].into_iter().for_each(|sandbox| node.add(&network, sandbox).ok());
     let _task = node.start_task(&running);
     refuse();
     let _daemon = Daemon::start(&node, BRISK);
@@ -178,19 +133,9 @@ fn metrics_show_the_pool_the_leases_and_the_plugins_refusals() {
         ("refusals_total", 2.0),
         ("failed_passes_total", 0.0),
     ] {
-        assert_eq!(
-            metric(&node, series),
-            Some(value),
-            "{series} in {}",
-            get(&node, "/metrics")
-        );
+        assert_eq!(metric(&node, series), Some(value), "{series} in {}", get(&node, "/metrics"));
     }
-    assert!(
-        metric(
-            &node,
-            "api_errors_total{api=\"nomad\",kind=\"unreachable\"}"
-        ) >= Some(1.0)
-    );
+    assert!(metric(&node, "api_errors_total{api=\"nomad\",kind=\"unreachable\"}") >= Some(1.0));
 }
 
 #[test]
@@ -198,13 +143,10 @@ fn the_alerts_and_the_manual_name_the_metrics_that_exist() {
     let node = Node::boot();
     let _daemon = Daemon::start(&node, "");
     let page = get(&node, "/metrics");
-    let served: Vec<&str> = page
-        .lines()
-        .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
-        .collect();
+    let served: Vec<&str> =
+        page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
     let names = |text: &'static str| {
-        text.split(|c: char| !c.is_ascii_lowercase() && c != '_')
-            .filter(|word| word.starts_with("allocnet_"))
+        text.split(|c: char| !c.is_ascii_lowercase() && c != '_').filter(|word| word.starts_with("allocnet_"))
     };
     let manual = include_str!("../../docs/daemon.md");
 
@@ -212,10 +154,7 @@ fn the_alerts_and_the_manual_name_the_metrics_that_exist() {
         assert!(served.contains(&name), "{name} is not served");
     }
     for name in served {
-        assert!(
-            names(manual).any(|known| known == name),
-            "{name} is not in the manual"
-        );
+        assert!(names(manual).any(|known| known == name), "{name} is not in the manual");
     }
 }
 
@@ -230,9 +169,7 @@ fn health_waits_for_a_pass_without_errors() {
 
     node.sh("rm /var/lib/allocnet/attachments");
 
-    wait_until("it is healthy", || {
-        get(&node, "/health").starts_with("HTTP/1.1 200")
-    });
+    wait_until("it is healthy", || get(&node, "/health").starts_with("HTTP/1.1 200"));
     assert!(metric(&node, "last_good_pass_timestamp_seconds") > Some(0.0));
 }
 
@@ -244,14 +181,6 @@ fn silent_and_confused_clients_do_not_stop_the_endpoint() {
 
     assert!(get(&node, "/health?probe=1").ends_with("\r\n\r\nok\n"));
     assert!(get(&node, "/").starts_with("HTTP/1.1 404"));
-    assert!(
-        exchange(&node, b"\x16\x03\x01")
-            .unwrap()
-            .starts_with("HTTP/1.1 400")
-    );
-    assert!(
-        exchange(&node, &[b'A'; 8 << 10])
-            .unwrap()
-            .starts_with("HTTP/1.1 400")
-    );
+    assert!(exchange(&node, b"\x16\x03\x01").unwrap().starts_with("HTTP/1.1 400"));
+    assert!(exchange(&node, &[b'A'; 8 << 10]).unwrap().starts_with("HTTP/1.1 400"));
 }

@@ -29,10 +29,7 @@ pub struct Reply(pub String);
 impl Reply {
     /// `headers` are whole lines.
     pub fn with(status: u16, headers: &str, body: &str) -> Self {
-        Self(format!(
-            "HTTP/1.1 {status} Mock\r\n{headers}Content-Length: {}\r\n\r\n{body}",
-            body.len()
-        ))
+        Self(format!("HTTP/1.1 {status} Mock\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len()))
     }
 
     pub fn text(status: u16, body: &str) -> Self {
@@ -44,9 +41,7 @@ impl Reply {
     }
 
     pub fn alloc(id: &str, status: &str) -> Self {
-        Self::json(
-            &json!({"ID": id, "NodeID": NODE_ID, "ClientStatus": status, "NetworkStatus": null}),
-        )
+        Self::json(&json!({"ID": id, "NodeID": NODE_ID, "ClientStatus": status, "NetworkStatus": null}))
     }
 
     /// Nomad's own 404 for an alloc.
@@ -88,22 +83,16 @@ impl Shared {
         let request = Request {
             method: words[0].into(),
             target: words[1].into(),
-            headers: headers
-                .map(|(name, value)| (name.to_lowercase(), value.into()))
-                .collect(),
+            headers: headers.map(|(name, value)| (name.to_lowercase(), value.into())).collect(),
         };
         let mut script = self.script.lock().unwrap();
-        let handler = script
-            .handlers
-            .get_mut(request.target.split('?').next().unwrap());
-        let reply = handler.map_or(Reply::text(404, "404 page not found"), |handler| {
-            handler(&request)
-        });
+        let handler = script.handlers.get_mut(request.target.split('?').next().unwrap());
+        let reply = handler.map_or(Reply::text(404, "404 page not found"), |handler| handler(&request));
         script.requests.push(request);
         let number = script.requests.len();
-        drop(self.thawed.wait_while(script, |script| {
-            script.frozen_from.is_some_and(|first| number >= first)
-        }));
+        drop(
+            self.thawed.wait_while(script, |script| script.frozen_from.is_some_and(|first| number >= first)),
+        );
         let _ = stream.write_all(reply.0.as_bytes());
     }
 }
@@ -120,29 +109,20 @@ impl Mock {
     }
 
     pub fn on_port(node: &Node, port: u16) -> Self {
-        let listener = node
-            .enter(|| TcpListener::bind(("127.0.0.1", port)))
-            .unwrap();
-        Self::serve(listener.try_clone().unwrap().into(), move || {
-            Some(listener.accept().ok()?.0)
-        })
+        let listener = node.enter(|| TcpListener::bind(("127.0.0.1", port))).unwrap();
+        Self::serve(listener.try_clone().unwrap().into(), move || Some(listener.accept().ok()?.0))
     }
 
     pub fn on_socket(node: &Node, path: &str) -> Self {
         let listener = node.enter(|| UnixListener::bind(path)).unwrap();
-        Self::serve(listener.try_clone().unwrap().into(), move || {
-            Some(listener.accept().ok()?.0)
-        })
+        Self::serve(listener.try_clone().unwrap().into(), move || Some(listener.accept().ok()?.0))
     }
 
     fn serve<S: Read + Write + Send + 'static>(
         listener: OwnedFd,
         accept: impl Fn() -> Option<S> + Send + 'static,
     ) -> Self {
-        let mock = Self {
-            shared: Arc::default(),
-            listener,
-        };
+        let mock = Self { shared: Arc::default(), listener };
         let shared = mock.shared.clone();
         thread::spawn(move || {
             while let Some(stream) = accept() {
@@ -158,9 +138,7 @@ impl Mock {
     }
 
     pub fn handle(&self, path: &str, handler: impl FnMut(&Request) -> Reply + Send + 'static) {
-        self.script()
-            .handlers
-            .insert(path.into(), Box::new(handler));
+        self.script().handlers.insert(path.into(), Box::new(handler));
     }
 
     pub fn reply(&self, path: &str, reply: Reply) {
@@ -177,14 +155,8 @@ impl Mock {
 
     /// What the node's list shows, all as running.
     pub fn lists(&self, allocs: &[&str]) {
-        let list = allocs
-            .iter()
-            .map(|id| json!({"ID": id, "ClientStatus": "running"}))
-            .collect();
-        self.reply(
-            &format!("/v1/node/{NODE_ID}/allocations"),
-            Reply::json(&list),
-        );
+        let list = allocs.iter().map(|id| json!({"ID": id, "ClientStatus": "running"})).collect();
+        self.reply(&format!("/v1/node/{NODE_ID}/allocations"), Reply::json(&list));
     }
 
     pub fn freeze_from(&self, number: usize) {
@@ -202,17 +174,12 @@ impl Mock {
 
     /// How many requests had `words` in their target.
     pub fn count(&self, words: &str) -> usize {
-        self.requests()
-            .iter()
-            .filter(|request| request.target.contains(words))
-            .count()
+        self.requests().iter().filter(|request| request.target.contains(words)).count()
     }
 
     #[track_caller]
     pub fn wait_for_requests(&self, words: &str, count: usize) {
-        wait_until(&format!("request {count} for {words:?} comes"), || {
-            self.count(words) >= count
-        });
+        wait_until(&format!("request {count} for {words:?} comes"), || self.count(words) >= count);
     }
 }
 

@@ -9,18 +9,13 @@ const ON_EVENTS: &str = "repairs_total{trigger=\"event\"}";
 fn web(node: &Node, network: &Network) -> (Sandbox, Process, Server) {
     let sandbox = node.sandbox().with_ports([tcp(8080, 80)]);
     node.add(network, &sandbox).ok();
-    let (task, server) = (
-        node.start_task(&sandbox),
-        node.inside(&sandbox).serve(80, "web"),
-    );
+    let (task, server) = (node.start_task(&sandbox), node.inside(&sandbox).serve(80, "web"));
     (sandbox, task, server)
 }
 
 #[track_caller]
 fn wait_for_web(node: &Node) {
-    wait_until("the mapped port answers", || {
-        node.outside().try_tcp(HOST_V4, 8080, SILENCE).is_ok()
-    });
+    wait_until("the mapped port answers", || node.outside().try_tcp(HOST_V4, 8080, SILENCE).is_ok());
 }
 
 #[test]
@@ -50,11 +45,9 @@ fn any_change_to_the_table_is_repaired_without_a_pass() {
     let _daemon = Daemon::start(&node, "--interval 24h");
     let flush_maps = "nft -j list maps | jq -r '.nftables[].map // empty | \"flush map inet allocnet \" + .name' | nft -f -";
 
-    for (number, damage) in (1..).zip([
-        "nft delete table inet allocnet",
-        "nft flush table inet allocnet",
-        flush_maps,
-    ]) {
+    for (number, damage) in
+        (1..).zip(["nft delete table inet allocnet", "nft flush table inet allocnet", flush_maps])
+    {
         node.sh(damage);
         wait_for_metric(&node, ON_EVENTS, f64::from(number));
         assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "web", "{damage}");
@@ -68,9 +61,7 @@ fn accepts_return_after_a_flush(iptables: &str, interval: &str) {
     let _web = web(&node, &Network::nomad(Role::DropIn));
     let daemon = Daemon::start(&node, &format!("--interval {interval}"));
 
-    node.sh(&format!(
-        "{iptables} -t nat -F; {iptables} -F; {iptables} -X || true"
-    ));
+    node.sh(&format!("{iptables} -t nat -F; {iptables} -F; {iptables} -X || true"));
 
     daemon.wait_for("repaired", "iptables");
     wait_for_web(&node);
@@ -103,12 +94,7 @@ fn check_repairs_a_flush_before_the_daemon_does() {
 fn a_pass_restores_the_gateway_the_claim_and_the_record() {
     let node = Node::boot();
     let (sandbox, _task, _server) = web(&node, &network());
-    let files = || {
-        [
-            node.list("/var/lib/allocnet/attachments"),
-            node.list("/var/lib/cni/networks/nomad"),
-        ]
-    };
+    let files = || [node.list("/var/lib/allocnet/attachments"), node.list("/var/lib/cni/networks/nomad")];
     let before = files();
 
     node.sh("ip address flush dev nomad; rm /var/lib/cni/networks/nomad/172.*");
@@ -134,10 +120,7 @@ fn a_tool_that_undoes_each_repair_is_not_fought() {
         node.sh("nft flush ruleset; sleep 0.2");
     }
     let repairs = metric(&node, ON_EVENTS).unwrap();
-    assert!(
-        repairs <= 5.0 + started.elapsed().as_secs_f64() / 10.0,
-        "{repairs}"
-    );
+    assert!(repairs <= 5.0 + started.elapsed().as_secs_f64() / 10.0, "{repairs}");
 
     wait_for_web(&node);
 }

@@ -24,12 +24,9 @@ pub fn daemon_command(flags: &str) -> Command {
 
 /// The lines of a log that have this `event`. Every whole line must be JSON.
 pub fn events(log: &str, event: &str) -> Vec<Value> {
-    let whole = log
-        .split_inclusive('\n')
-        .filter(|line| line.ends_with('\n'));
-    let lines = whole.map(|line| {
-        serde_json::from_str::<Value>(line).unwrap_or_else(|_| panic!("no JSON: {line}"))
-    });
+    let whole = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    let lines =
+        whole.map(|line| serde_json::from_str::<Value>(line).unwrap_or_else(|_| panic!("no JSON: {line}")));
     lines.filter(|line| line["event"] == event).collect()
 }
 
@@ -48,15 +45,12 @@ pub fn get(node: &Node, path: &str) -> String {
 /// `series` is a name without `allocnet_`, with its labels.
 pub fn metric(node: &Node, series: &str) -> Option<f64> {
     let (page, start) = (get(node, "/metrics"), format!("allocnet_{series} "));
-    page.lines()
-        .find_map(|line| line.strip_prefix(&start)?.parse().ok())
+    page.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok())
 }
 
 #[track_caller]
 pub fn wait_for_metric(node: &Node, series: &str, at_least: f64) {
-    wait_until(&format!("{series} is {at_least}"), || {
-        metric(node, series) >= Some(at_least)
-    });
+    wait_until(&format!("{series} is {at_least}"), || metric(node, series) >= Some(at_least));
 }
 
 /// Waits until `count` more passes have begun and ended.
@@ -76,13 +70,8 @@ impl Daemon {
     /// Starts a [`daemon_command`] with metrics, and returns once it serves them.
     pub fn spawn(node: &Node, command: &mut Command) -> Self {
         let log = NamedTempFile::new().unwrap();
-        command
-            .args(["--metrics", METRICS])
-            .stderr(File::create(&log).unwrap());
-        let daemon = Self {
-            process: node.spawn(command),
-            log,
-        };
+        command.args(["--metrics", METRICS]).stderr(File::create(&log).unwrap());
+        let daemon = Self { process: node.spawn(command), log };
         wait_for_metric(node, "passes_total", 0.0);
         daemon
     }
@@ -104,16 +93,12 @@ impl Daemon {
 
     /// The first line of this `event` that has `words` somewhere.
     pub fn find(&self, event: &str, words: &str) -> Option<Value> {
-        self.events(event)
-            .into_iter()
-            .find(|line| line.to_string().contains(words))
+        self.events(event).into_iter().find(|line| line.to_string().contains(words))
     }
 
     #[track_caller]
     pub fn wait_for(&self, event: &str, words: &str) -> Value {
-        wait_until(&format!("the daemon logs {event} with {words:?}"), || {
-            self.find(event, words).is_some()
-        });
+        wait_until(&format!("the daemon logs {event} with {words:?}"), || self.find(event, words).is_some());
         self.find(event, words).unwrap()
     }
 }

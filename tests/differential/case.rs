@@ -49,8 +49,7 @@ impl Case {
     /// One plugin alone.
     pub fn plugin(name: &str, plugin: Value) -> Self {
         let mut case = Self::chain(name, json!({})).plot(Plot::Check);
-        case.network.conflist =
-            json!({"cniVersion": "1.0.0", "name": "nomad", "plugins": [plugin]});
+        case.network.conflist = json!({"cniVersion": "1.0.0", "name": "nomad", "plugins": [plugin]});
         case
     }
 
@@ -115,17 +114,8 @@ impl Case {
         self.with_difference(name, aspects, false)
     }
 
-    fn with_difference(
-        mut self,
-        name: &'static str,
-        aspects: &[&'static str],
-        always: bool,
-    ) -> Self {
-        let difference = |&aspect| Difference {
-            name,
-            aspect,
-            always,
-        };
+    fn with_difference(mut self, name: &'static str, aspects: &[&'static str], always: bool) -> Self {
+        let difference = |&aspect| Difference { name, aspect, always };
         self.differences.extend(aspects.iter().map(difference));
         self
     }

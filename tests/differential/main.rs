@@ -36,31 +36,18 @@ fn faults(case: &Case) -> String {
     // Where only one side attached, there is nothing more to compare.
     let differing: Vec<_> = match differs("add") {
         true => vec!["add"],
-        false => aspects
-            .into_iter()
-            .filter(|aspect| differs(aspect))
-            .collect(),
+        false => aspects.into_iter().filter(|aspect| differs(aspect)).collect(),
     };
 
     let mut faults = String::new();
     for aspect in &differing {
         if !case.differences.iter().any(|known| known.aspect == *aspect) {
-            let [ours, theirs] =
-                [&ours, &theirs].map(|seen| seen.get(aspect).unwrap_or(&Value::Null));
+            let [ours, theirs] = [&ours, &theirs].map(|seen| seen.get(aspect).unwrap_or(&Value::Null));
             let name = &case.name;
-            writeln!(
-                faults,
-                "{name}: {aspect}\n   allocnet: {ours}\n  reference: {theirs}"
-            )
-            .unwrap();
+            writeln!(faults, "{name}: {aspect}\n   allocnet: {ours}\n  reference: {theirs}").unwrap();
         }
     }
-    for Difference {
-        name,
-        aspect,
-        always,
-    } in &case.differences
-    {
+    for Difference { name, aspect, always } in &case.differences {
         if *always && !differing.contains(aspect) {
             writeln!(faults, "{}: {name} does not show in {aspect}", case.name).unwrap();
         }
@@ -88,14 +75,7 @@ macro_rules! groups {
     };
 }
 
-groups!(
-    versions,
-    bridge_keys,
-    ipam_keys,
-    chained_keys,
-    spellings,
-    invalid_configs
-);
+groups!(versions, bridge_keys, ipam_keys, chained_keys, spellings, invalid_configs);
 
 #[test]
 fn the_manual_explains_exactly_the_differences_that_show() {
@@ -105,11 +85,7 @@ fn the_manual_explains_exactly_the_differences_that_show() {
         .filter_map(|line| line.strip_prefix("| `")?.split_once("` | "))
         .inspect(|(name, rest)| {
             let cells = rest.split('|').filter(|cell| !cell.trim().is_empty());
-            assert_eq!(
-                cells.count(),
-                3,
-                "{name} needs both behaviours and a reason"
-            );
+            assert_eq!(cells.count(), 3, "{name} needs both behaviours and a reason");
         })
         .map(|(name, _)| name)
         .collect();

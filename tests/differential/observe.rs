@@ -71,11 +71,7 @@ fn result(node: &Node, sandbox: &Sandbox, mut result: Value) -> Value {
 }
 
 fn without_random_part(name: &str) -> &str {
-    if name.starts_with("veth") {
-        "veth"
-    } else {
-        name
-    }
+    if name.starts_with("veth") { "veth" } else { name }
 }
 
 /// Each file of host-local's, with its content. The mode differs between releases.
@@ -90,10 +86,7 @@ pub fn nothing_left() -> Value {
 }
 
 fn leftovers(node: &Node) -> Value {
-    let claims = claim_files(node)
-        .lines()
-        .filter(|line| line.contains("sandbox"))
-        .count();
+    let claims = claim_files(node).lines().filter(|line| line.contains("sandbox")).count();
     let rules = node.sh("nft list ruleset").contains("172.26.64.2");
     json!({"claims": claims, "veths": node.veths().len(), "rules": rules})
 }
@@ -103,9 +96,7 @@ fn kernel_state(node: &Node, sandbox: &Sandbox, seen: &mut Seen) {
     seen.insert("host links", links(&node.host()));
     seen.insert("sandbox links", links(&inside));
     let routes = "ip -4 route show table all; ip -6 route show table all";
-    let routes = inside.sh(&format!(
-        "({routes}) | grep -v -e 'table local' -e fe80:: | sed 's/ linkdown//'"
-    ));
+    let routes = inside.sh(&format!("({routes}) | grep -v -e 'table local' -e fe80:: | sed 's/ linkdown//'"));
     seen.insert("routes", routes.into());
 
     let sysctls = |place: Netns, files: &str| {
@@ -114,8 +105,7 @@ fn kernel_state(node: &Node, sandbox: &Sandbox, seen: &mut Seen) {
     };
     let of_host = "ipv4/ip_forward ipv6/conf/all/forwarding ipv4/conf/nomad/route_localnet \
                    ipv6/conf/nomad/accept_ra ipv6/conf/veth*/accept_ra";
-    let of_sandbox =
-        "ipv4/conf/eth0/arp_notify ipv6/conf/eth0/disable_ipv6 ipv6/conf/eth0/accept_ra";
+    let of_sandbox = "ipv4/conf/eth0/arp_notify ipv6/conf/eth0/disable_ipv6 ipv6/conf/eth0/accept_ra";
     seen.insert("host sysctls", sysctls(node.host(), of_host));
     seen.insert("sandbox sysctls", sysctls(inside, of_sandbox));
 }
@@ -130,9 +120,7 @@ fn links(place: &Netns) -> Value {
             .map(|address| json!([address["local"], address["prefixlen"], address["broadcast"]]))
             .collect();
         // The table asks only for MACs like these; all others are random.
-        let mac = link["address"]
-            .as_str()
-            .filter(|mac| mac.starts_with("02:00:00:00:00"));
+        let mac = link["address"].as_str().filter(|mac| mac.starts_with("02:00:00:00:00"));
         json!({
             "name": without_random_part(link["ifname"].as_str().unwrap()),
             "kind": link["linkinfo"]["info_kind"], "master": link["master"], "mtu": link["mtu"],
@@ -141,19 +129,14 @@ fn links(place: &Netns) -> Value {
         })
     };
     let all = place.ip("address show");
-    all.iter()
-        .filter(|link| link["ifname"] != "uplink")
-        .map(describe)
-        .collect()
+    all.iter().filter(|link| link["ifname"] != "uplink").map(describe).collect()
 }
 
 /// The source address that each server sees, or that there is no way. Every probe is answered or
 /// rejected at once, so none depends on a short wait.
 fn traffic(node: &Node, sandbox: &Sandbox) -> Value {
     let (outside, inside) = (node.outside(), node.inside(sandbox));
-    outside.sh(&format!(
-        "ip route add {SUBNET_V4} via {HOST_V4}; ip route add {SUBNET_V6} via {HOST_V6}"
-    ));
+    outside.sh(&format!("ip route add {SUBNET_V4} via {HOST_V4}; ip route add {SUBNET_V6} via {HOST_V6}"));
     let _servers = [outside.serve(8080, "peer"), inside.serve(80, "web")];
     let probes = [
         (&outside, HOST_V4),

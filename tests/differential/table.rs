@@ -11,9 +11,7 @@ const V6: &str = "fd00:9::/64";
 
 pub fn versions() -> Vec<Case> {
     let mut cases = Vec::new();
-    let versions = json!([
-        null, "0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0", "0.5.0"
-    ]);
+    let versions = json!([null, "0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0", "0.5.0"]);
     for version in versions.as_array().unwrap() {
         let ranges = json!([[{"subnet": V4}], [{"subnet": V6}]]);
         let routes = json!([{"dst": "0.0.0.0/0"}, {"dst": "::/0", "gw": "fd00:9::7"}]);
@@ -79,8 +77,7 @@ pub fn bridge_keys() -> Vec<Case> {
 
 pub fn ipam_keys() -> Vec<Case> {
     let subnet = || Case::ipam(json!({"subnet": V4}));
-    let two_sets =
-        || Case::ipam(json!({"ranges": [[{"subnet": V4}], [{"subnet": "10.8.0.0/24"}]]}));
+    let two_sets = || Case::ipam(json!({"ranges": [[{"subnet": V4}], [{"subnet": "10.8.0.0/24"}]]}));
     let resolv_conf = "printf '; note\\nnameserver 10.9.0.53\\nnameserver fd00::53\\ndomain lab\\nsearch a b\\nsearch c\\noptions x y\\n' >/run/resolv.conf";
     let cursor = "mkdir -p /var/lib/cni/networks/nomad; cd /var/lib/cni/networks/nomad
                   printf 10.9.0.253 >last_reserved_ip.0; printf other >10.9.0.254";
@@ -94,34 +91,18 @@ pub fn ipam_keys() -> Vec<Case> {
         Case::ipam(json!({"subnet": "10.9.0.0/30"})),
         Case::ipam(json!({"subnet": "fd00:9::/126"})),
         Case::ipam(json!({"subnet": V4, "ranges": [[{"subnet": V6}]]})),
-        Case::ipam(
-            json!({"ranges": [[{"subnet": V4, "rangeEnd": "10.9.0.1"}, {"subnet": "10.8.0.0/24"}]]}),
-        ),
+        Case::ipam(json!({"ranges": [[{"subnet": V4, "rangeEnd": "10.9.0.1"}, {"subnet": "10.8.0.0/24"}]]})),
         Case::ipam(json!({"subnet": V4, "dataDir": "/var/run/cni"})),
         Case::ipam(json!({"subnet": V4, "resolvConf": "/run/resolv.conf"})).setup(resolv_conf),
         Case::ipam(json!({"subnet": V4, "routes": [{"dst": "10.1.2.3/16"}]})),
         two_sets(),
         two_sets().header("cniVersion", json!("0.2.0")),
-        two_sets().args("IP=10.8.0.7").key(
-            "host-local",
-            "args",
-            json!({"cni": {"ips": ["10.9.0.8/16"]}}),
-        ),
+        two_sets().args("IP=10.8.0.7").key("host-local", "args", json!({"cni": {"ips": ["10.9.0.8/16"]}})),
         subnet().setup(cursor),
         subnet().args("IP=10.9.0.77"),
-        subnet().key(
-            "host-local",
-            "runtimeConfig",
-            json!({"ips": ["10.9.0.78/24"]}),
-        ),
-        subnet().key(
-            "host-local",
-            "runtimeConfig",
-            json!({"ipRanges": [[{"subnet": V6}]]}),
-        ),
-        subnet()
-            .plot(Plot::AddAgain)
-            .differs("repeated-add", &["second add"]),
+        subnet().key("host-local", "runtimeConfig", json!({"ips": ["10.9.0.78/24"]})),
+        subnet().key("host-local", "runtimeConfig", json!({"ipRanges": [[{"subnet": V6}]]})),
+        subnet().plot(Plot::AddAgain).differs("repeated-add", &["second add"]),
     ]
 }
 
@@ -132,21 +113,40 @@ pub fn chained_keys() -> Vec<Case> {
         nomad(),
         nomad().network(Network::dual_stack).ports(json!([tcp(8080, 80), udp(8080, 80)])),
         nomad().ports(json!([on(HOST_V4, tcp(8080, 80))])),
-        nomad().ports(json!([{"HostPort": 8080, "ContainerPort": 80, "Protocol": "tcp", "HostIP": "0.0.0.0"}])),
+        nomad()
+            .ports(json!([{"HostPort": 8080, "ContainerPort": 80, "Protocol": "tcp", "HostIP": "0.0.0.0"}])),
         nomad().ports(json!([])),
         chain(json!({"ipMasq": false})),
-        chain(json!({"ipMasqBackend": "iptables", "markMasqBit": 5})).key("portmap", "backend", json!("iptables")),
+        chain(json!({"ipMasqBackend": "iptables", "markMasqBit": 5})).key(
+            "portmap",
+            "backend",
+            json!("iptables"),
+        ),
         chain(json!({"masqAll": true})).differs_from_some_releases(OLDER_REFERENCE, &["traffic"]),
         chain(json!({"snat": false})).plot(Plot::Check),
-        chain(json!({"ingressPolicy": "same-bridge", "iptablesAdminChainName": "SITE", "firewalldZone": "work"})),
-        chain(json!({"ingressPolicy": "isolated"})).differs_from_some_releases(OLDER_REFERENCE, &["add"]).differs_from_some_releases("isolated-ports", &["host links"]),
-        chain(json!({"conditionsV4": ["-s", "192.0.2.0/24"]})).plot(Plot::Check).differs("iptables-syntax", &["add"]),
-        chain(json!({"conditionsV6": ["-s", "2001:db8::/32"]})).plot(Plot::Check).differs("iptables-syntax", &["add"]),
-        chain(json!({"externalSetMarkChain": "SITE"})).setup("iptables -t nat -N SITE").plot(Plot::Check).differs("iptables-syntax", &["add"]),
+        chain(
+            json!({"ingressPolicy": "same-bridge", "iptablesAdminChainName": "SITE", "firewalldZone": "work"}),
+        ),
+        chain(json!({"ingressPolicy": "isolated"}))
+            .differs_from_some_releases(OLDER_REFERENCE, &["add"])
+            .differs_from_some_releases("isolated-ports", &["host links"]),
+        chain(json!({"conditionsV4": ["-s", "192.0.2.0/24"]}))
+            .plot(Plot::Check)
+            .differs("iptables-syntax", &["add"]),
+        chain(json!({"conditionsV6": ["-s", "2001:db8::/32"]}))
+            .plot(Plot::Check)
+            .differs("iptables-syntax", &["add"]),
+        chain(json!({"externalSetMarkChain": "SITE"}))
+            .setup("iptables -t nat -N SITE")
+            .plot(Plot::Check)
+            .differs("iptables-syntax", &["add"]),
         chain(json!({"reservedPorts": "8080"})).differs("new-keys", &["add"]),
         nomad().ports(json!([tcp(8080, 80), tcp(8080, 81)])).differs("port-collision", &["add"]),
         Case::chain("lost namespace", json!({})).plot(Plot::LoseNamespace).differs("thorough-del", &["left"]),
-        Case::chain("flushed rules", json!({})).plot(Plot::FlushRules).differs("check-repairs", &["check"]).differs_from_some_releases("thorough-del", &["del"]),
+        Case::chain("flushed rules", json!({}))
+            .plot(Plot::FlushRules)
+            .differs("check-repairs", &["check"])
+            .differs_from_some_releases("thorough-del", &["del"]),
     ]
 }
 
@@ -154,9 +154,7 @@ pub fn spellings() -> Vec<Case> {
     vec![
         Case::bridge(json!({"ISGATEWAY": true, "Mtu": 1400, "unknown": {"key": [1]}})),
         Case::bridge(json!({"mtu": 1400, "MTU": 1300})),
-        Case::bridge(
-            json!({"mtu": null, "dns": null, "isGateway": null, "vlanTrunk": null, "args": null}),
-        ),
+        Case::bridge(json!({"mtu": null, "dns": null, "isGateway": null, "vlanTrunk": null, "args": null})),
         Case::bridge(json!({"ipam": null})).differs("layer-2-check", &["check"]),
         Case::bridge(json!({"bridge": "with.dot-and_15"})),
         Case::ipam(
@@ -176,17 +174,13 @@ pub fn invalid_configs() -> Vec<Case> {
     let port = |key: &str, value: Value| {
         let mut mapping = tcp(8080, 80);
         mapping[key] = value;
-        Case::chain("chain", json!({}))
-            .ports(json!([mapping]))
-            .plot(Plot::Check)
+        Case::chain("chain", json!({})).ports(json!([mapping])).plot(Plot::Check)
     };
     let subnet = || Case::ipam(json!({"subnet": V4}));
     vec![
         subnet().header("name", json!(null)),
         subnet().header("name", json!("a/b")),
-        subnet()
-            .header("name", json!("n".repeat(101)))
-            .differs("limits", &["add"]),
+        subnet().header("name", json!("n".repeat(101))).differs("limits", &["add"]),
         subnet().args("IP=10.8.0.1"),
         subnet().args("IP=10.9.0.1"),
         subnet().args("IP=nowhere"),
@@ -213,14 +207,8 @@ pub fn invalid_configs() -> Vec<Case> {
         Case::bridge(
             json!({"ipam": {"type": "host-local", "subnet": V4, "routes": [{"dst": "10.1.0.0/16", "gw": "10.8.0.1"}]}}),
         ),
-        Case::plugin(
-            "portmap alone",
-            json!({"type": "portmap", "capabilities": {"portMappings": true}}),
-        ),
-        Case::plugin(
-            "firewall alone",
-            json!({"type": "firewall", "backend": "iptables"}),
-        ),
+        Case::plugin("portmap alone", json!({"type": "portmap", "capabilities": {"portMappings": true}})),
+        Case::plugin("firewall alone", json!({"type": "firewall", "backend": "iptables"})),
         chain(json!({"markMasqBit": 32})),
         chain(json!({"markMasqBit": 5, "externalSetMarkChain": "SITE"})),
         chain(json!({"ingressPolicy": "closed"})),

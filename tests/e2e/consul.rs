@@ -26,10 +26,7 @@ fn start_consul(lab: &Lab) -> Process {
     agent
         .args(["agent", "-dev", "-bind=127.0.0.1", "-node=lab", "-hcl"])
         .arg(CONSUL_HCL.replace("TOKEN", MANAGEMENT_TOKEN));
-    let agent = lab.node.spawn(log_to(
-        agent.env("CHECKPOINT_DISABLE", "1"),
-        &lab.path("consul.log"),
-    ));
+    let agent = lab.node.spawn(log_to(agent.env("CHECKPOINT_DISABLE", "1"), &lab.path("consul.log")));
     lab.wait_for("Consul's ACLs", || consul(lab, "acl/policies", None));
     agent
 }
@@ -37,25 +34,12 @@ fn start_consul(lab: &Lab) -> Process {
 /// A PUT if there is a body, else a GET.
 fn consul(lab: &Lab, path: &str, body: Option<&Value>) -> Option<Value> {
     let mut curl = command("curl");
-    curl.args([
-        "--disable",
-        "--silent",
-        "--fail",
-        "--max-time",
-        "30",
-        "--oauth2-bearer",
-        MANAGEMENT_TOKEN,
-    ]);
+    curl.args(["--disable", "--silent", "--fail", "--max-time", "30", "--oauth2-bearer", MANAGEMENT_TOKEN]);
     if let Some(body) = body {
         curl.args(["--request", "PUT", "--data-binary", &body.to_string()]);
     }
-    let outcome = lab
-        .node
-        .run(curl.arg(format!("http://127.0.0.1:8500/v1/{path}")));
-    outcome
-        .status
-        .success()
-        .then(|| serde_json::from_str(&outcome.stdout).unwrap_or_default())
+    let outcome = lab.node.run(curl.arg(format!("http://127.0.0.1:8500/v1/{path}")));
+    outcome.status.success().then(|| serde_json::from_str(&outcome.stdout).unwrap_or_default())
 }
 
 fn ids(lab: &Lab, kind: &str) -> Vec<String> {
@@ -66,9 +50,7 @@ fn ids(lab: &Lab, kind: &str) -> Vec<String> {
 }
 
 fn service_with(lab: &Lab, words: &str) -> Option<String> {
-    ids(lab, "services")
-        .into_iter()
-        .find(|id| id.contains(words))
+    ids(lab, "services").into_iter().find(|id| id.contains(words))
 }
 
 fn job_with_service(name: &str, mode: &str, port: u16) -> Job {
@@ -80,24 +62,16 @@ fn job_with_service(name: &str, mode: &str, port: u16) -> Job {
 #[test]
 fn a_dead_allocs_service_and_an_orphaned_sidecar_go_and_all_others_stay() {
     let client_hcl = CLIENT_HCL.replace("TOKEN", MANAGEMENT_TOKEN);
-    let mut lab = Lab::new(Setup {
-        client_hcl,
-        ..Setup::new(Nomad::Old, Role::DropIn)
-    });
+    let mut lab = Lab::new(Setup { client_hcl, ..Setup::new(Nomad::Old, Role::DropIn) });
     let _consul = start_consul(&lab);
     lab.start_agents();
-    let (live, ending) = (
-        job_with_service("live", "bridge", 8080),
-        job_with_service("ending", "host", 8081),
-    );
+    let (live, ending) = (job_with_service("live", "bridge", 8080), job_with_service("ending", "host", 8081));
     let (live_alloc, dead_alloc) = (lab.deploy(&live), lab.deploy(&ending));
     let [_, _, dead] = [live_alloc.id.as_str(), "_nomad-client-", &dead_alloc.id]
         .map(|words| lab.wait_for("a service to be registered", || service_with(&lab, words)));
     lab.stop_job(&ending);
     lab.wait_for_status(&dead_alloc, "complete");
-    lab.wait_until("Nomad to deregister the service", || {
-        service_with(&lab, &dead).is_none()
-    });
+    lab.wait_until("Nomad to deregister the service", || service_with(&lab, &dead).is_none());
 
     // Frozen, the client cannot remove what is planted here, so whatever goes is the daemon's doing.
     lab.process(Agent::Client).signal(SIGSTOP);
@@ -114,14 +88,10 @@ fn a_dead_allocs_service_and_an_orphaned_sidecar_go_and_all_others_stay() {
         "ID": format!("{purged}-sidecar-proxy"), "Name": "ending-sidecar-proxy", "Kind": "connect-proxy", "Port": 21999,
         "Proxy": {"DestinationServiceName": "ending", "DestinationServiceID": purged}, "Check": check("critical"),
     }));
-    let policy = json!({"Name": "allocnet", "Rules": include_str!("../../packaging/nomad/consul-policy.hcl")});
+    let policy =
+        json!({"Name": "allocnet", "Rules": include_str!("../../packaging/nomad/consul-policy.hcl")});
     consul(&lab, "acl/policy", Some(&policy)).unwrap();
-    let token = consul(
-        &lab,
-        "acl/token",
-        Some(&json!({"Policies": [{"Name": "allocnet"}]})),
-    )
-    .unwrap();
+    let token = consul(&lab, "acl/token", Some(&json!({"Policies": [{"Name": "allocnet"}]}))).unwrap();
 
     let mut daemon = daemon_command("--once --consul --grace 1s");
     daemon
@@ -129,15 +99,8 @@ fn a_dead_allocs_service_and_an_orphaned_sidecar_go_and_all_others_stay() {
         .env("CONSUL_HTTP_TOKEN", token["SecretID"].as_str().unwrap());
     let log = lab.node.run(&mut daemon).success().stderr;
 
-    assert_eq!(
-        [ids(&lab, "services"), ids(&lab, "checks")],
-        staying,
-        "{log}"
-    );
+    assert_eq!([ids(&lab, "services"), ids(&lab, "checks")], staying, "{log}");
     assert_eq!(events(&log, "deregistered").len(), 3, "{log}");
-    assert_eq!(
-        events(&log, "doubtful_service")[0]["service"],
-        purged_but_passing
-    );
+    assert_eq!(events(&log, "doubtful_service")[0]["service"], purged_but_passing);
     assert_eq!(events(&log, "api_error"), [Value::Null; 0]);
 }

@@ -45,9 +45,7 @@ fn container_is_attached_and_released(network: &Network) {
     prepare(&node, network);
     let log = node.disk().join("containerd.log");
     let _containerd = node.spawn(log_to(&mut command("containerd"), &log));
-    wait_until("containerd answers", || {
-        node.run(&mut shell("ctr version")).status.success()
-    });
+    wait_until("containerd answers", || node.run(&mut shell("ctr version")).status.success());
     node.sh(&BUILD_IMAGE.replace("IMAGE", IMAGE));
     let _peer = node.outside().serve(7000, "outside");
 
@@ -66,9 +64,7 @@ fn container_is_attached_and_released(network: &Network) {
     let mut answer = None;
     wait_until("the container answers", || {
         let leases = node.leases();
-        let cidr = leases
-            .first()
-            .and_then(|lease| lease["addresses"][0].as_str());
+        let cidr = leases.first().and_then(|lease| lease["addresses"][0].as_str());
         let address = cidr.and_then(|cidr| cidr.split('/').next()?.parse().ok());
         answer = address.and_then(|address| node.host().try_tcp(address, 80, PATIENCE / 3).ok());
         answer.is_some() || !container.is_running()

@@ -48,9 +48,7 @@ fn reconfigure(lab: &mut Lab, reserved: &str, cidr: &str, reserved_there: &str) 
     let path = format!("node/{}", lab.get("nodes")[0]["ID"].as_str().unwrap());
     lab.wait_until("the server to have the new settings", || {
         let node = lab.request(Agent::Client, "GET", &path, None);
-        node.is_ok_and(|node| {
-            node["ReservedResources"]["Networks"]["ReservedHostPorts"] == reserved
-        })
+        node.is_ok_and(|node| node["ReservedResources"]["Networks"]["ReservedHostPorts"] == reserved)
     });
 }
 
@@ -65,17 +63,13 @@ fn reserved_lists_host_networks_and_listeners_are_compared_with_nomads_allocs() 
     lab.submit(&jobs[0]);
     lab.deploy(&jobs[1]);
     let alloc = lab.wait_for("the alloc to run", || {
-        lab.allocs(&jobs[0])
-            .into_iter()
-            .find(|alloc| alloc.status == "running")
+        lab.allocs(&jobs[0]).into_iter().find(|alloc| alloc.status == "running")
     });
     assert_healthy(&lab);
 
     let args = ["httpd", "-f", "-p", "25000", "-h", "/run"];
     let _listener = lab.node.spawn(command("busybox").args(args));
-    lab.wait_until("the listener", || {
-        lab.node.sh("ss -Hltn").contains(":25000")
-    });
+    lab.wait_until("the listener", || lab.node.sh("ss -Hltn").contains(":25000"));
     let words = ["busybox", "reserved_ports = \"22,25000\""];
     doctor(&lab).problem("dynamic-range-listeners", &words);
     reconfigure(&mut lab, "22,25000", side, "53");
@@ -83,16 +77,8 @@ fn reserved_lists_host_networks_and_listeners_are_compared_with_nomads_allocs() 
 
     reconfigure(&mut lab, "22,53,25000-25010", side, "53,8080");
     doctor(&lab)
-        .expect(
-            "reserved-ports-held",
-            "problem",
-            &[&alloc.id, "8080", "host_network \"side\""],
-        )
-        .expect(
-            "reserved-overlap",
-            "warning",
-            &["both hold 53", "25000-25010 are in the dynamic range"],
-        )
+        .expect("reserved-ports-held", "problem", &[&alloc.id, "8080", "host_network \"side\""])
+        .expect("reserved-overlap", "warning", &["both hold 53", "25000-25010 are in the dynamic range"])
         .only(&["reserved-ports-held", "reserved-overlap"]);
     let unrelated = Job::web("unrelated", "host", 9000);
     lab.submit(&unrelated);
@@ -104,16 +90,8 @@ fn reserved_lists_host_networks_and_listeners_are_compared_with_nomads_allocs() 
 
     reconfigure(&mut lab, "21000-32000", "192.0.2.0/24", "");
     doctor(&lab)
-        .expect(
-            "host-networks",
-            "problem",
-            &[&alloc.id, "198.51.100.10", "192.0.2.0/24"],
-        )
-        .expect(
-            "reserved-ports-held",
-            "problem",
-            &["21000", "the client's reserved_ports"],
-        )
+        .expect("host-networks", "problem", &[&alloc.id, "198.51.100.10", "192.0.2.0/24"])
+        .expect("reserved-ports-held", "problem", &["21000", "the client's reserved_ports"])
         .expect("reserved-overlap", "problem", &["leave 1000 of its 12001"]);
 }
 
@@ -128,37 +106,25 @@ fn sandboxes_and_services_are_compared_with_an_older_nomads_allocs() {
         .map(|(name, mode, port)| Job::web(name, mode, port));
     lab.submit(&ended_job);
     let (alloc, ended) = (lab.deploy(&job), lab.serving_alloc(&ended_job));
-    let services =
-        [&alloc, &ended].map(|alloc| format!("_nomad-task-{}-group-group-web-http", alloc.id));
+    let services = [&alloc, &ended].map(|alloc| format!("_nomad-task-{}-group-group-web-http", alloc.id));
     for id in services.iter().map(String::as_str).chain(["hand-made"]) {
         consul(&lab, &["services", "register", "-name", "web", "-id", id]);
     }
-    lab.node
-        .doctor()
-        .expect("alloc-without-lease", "skipped", &["403"]);
+    lab.node.doctor().expect("alloc-without-lease", "skipped", &["403"]);
     // With no host_network, Nomad has each port published everywhere.
     doctor(&lab)
         .expect("stale-services", "ok", &[])
         .warning("port-addresses", &[&alloc.id, "every IPv4 address"]);
 
-    let sandbox = alloc
-        .sandbox()
-        .with_ports([on(SECOND_HOST_V4, tcp(8080, 80))]);
+    let sandbox = alloc.sandbox().with_ports([on(SECOND_HOST_V4, tcp(8080, 80))]);
     lab.node.add(&apps, &sandbox).ok();
-    let words = [
-        &format!("to {HOST_V4}"),
-        &format!("published on {SECOND_HOST_V4}"),
-    ];
+    let words = [&format!("to {HOST_V4}"), &format!("published on {SECOND_HOST_V4}")];
     doctor(&lab).problem("port-addresses", &words.map(String::as_str));
-    lab.node
-        .add(&apps, &sandbox.with_ports([on(HOST_V4, tcp(8080, 80))]))
-        .ok();
+    lab.node.add(&apps, &sandbox.with_ports([on(HOST_V4, tcp(8080, 80))])).ok();
 
     lab.stop_job(&ended_job);
     lab.wait_for_status(&ended, "complete");
-    lab.wait_until("its DEL", || {
-        lab.node.leases().len() == 1 && !lab.node.exists(&ended.sandbox().path)
-    });
+    lab.wait_until("its DEL", || lab.node.leases().len() == 1 && !lab.node.exists(&ended.sandbox().path));
     let deregister = format!("consul services deregister -id {}", services[1]);
     let diagnosis = doctor(&lab);
     diagnosis.problem("stale-services", &["its alloc is complete", &deregister]);
@@ -184,26 +150,13 @@ fn sandboxes_and_services_are_compared_with_an_older_nomads_allocs() {
 
     // Docker's alloc after a reboot: it runs, and no plugin was called for it.
     lab.node.del(&apps, &alloc.sandbox()).ok();
-    doctor(&lab).problem(
-        "alloc-without-lease",
-        &[&format!("nomad alloc stop {}", alloc.id)],
-    );
+    doctor(&lab).problem("alloc-without-lease", &[&format!("nomad alloc stop {}", alloc.id)]);
 }
 
 fn start_consul(lab: &Lab) -> crate::support::Process {
     let mut agent = command(tool("consul"));
-    agent.args([
-        "agent",
-        "-dev",
-        "-bind",
-        "127.0.0.1",
-        "-hcl",
-        "disable_update_check = true",
-    ]);
-    let agent = lab.node.spawn(log_to(
-        agent.env("CHECKPOINT_DISABLE", "1"),
-        &lab.path("consul.log"),
-    ));
+    agent.args(["agent", "-dev", "-bind", "127.0.0.1", "-hcl", "disable_update_check = true"]);
+    let agent = lab.node.spawn(log_to(agent.env("CHECKPOINT_DISABLE", "1"), &lab.path("consul.log")));
     let leader = "curl --disable --silent http://127.0.0.1:8500/v1/status/leader || true";
     lab.wait_until("Consul's leader", || lab.node.sh(leader).contains("8300"));
     agent

@@ -6,20 +6,13 @@ use crate::support::*;
 fn is_named_until_gc(start_firewall: impl FnOnce(&Node) -> Option<Process>, table: &str) {
     let node = Node::boot();
     let web = node.sandbox().with_ports([tcp(8080, 80)]);
-    node.add(&Network::nomad(Role::Native).dual_stack(), &web)
-        .ok();
+    node.add(&Network::nomad(Role::Native).dual_stack(), &web).ok();
     let _firewall = start_firewall(&node);
 
     let diagnosis = node.doctor();
     diagnosis.expect("missing-rules", "problem", &[SUBNET_V4, "allocnet gc"]);
-    let report = diagnosis
-        .only(&["missing-rules", "foreign-drop"])
-        .0
-        .to_string();
-    assert!(
-        report.contains(&format!("{table} drops traffic from nomad")),
-        "{report}"
-    );
+    let report = diagnosis.only(&["missing-rules", "foreign-drop"]).0.to_string();
+    assert!(report.contains(&format!("{table} drops traffic from nomad")), "{report}");
 
     node.gc();
     node.doctor().silent();

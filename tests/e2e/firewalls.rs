@@ -18,20 +18,14 @@ impl Site {
         let network = Network::nomad(role).dual_stack();
         let web = node.sandbox().with_ports([tcp(8080, 80), udp(8080, 80)]);
         let addresses = node.add(&network, &web).addresses();
-        node.outside().sh(&format!(
-            "ip route add {SUBNET_V4} via {HOST_V4}; ip route add {SUBNET_V6} via {HOST_V6}"
-        ));
+        node.outside()
+            .sh(&format!("ip route add {SUBNET_V4} via {HOST_V4}; ip route add {SUBNET_V6} via {HOST_V6}"));
         let servers = [
             node.inside(&web).serve(80, "web"),
             node.inside(&web).serve(81, "unpublished"),
             node.outside().serve(7000, "outside"),
         ];
-        Self {
-            network,
-            web,
-            addresses,
-            _servers: servers,
-        }
+        Self { network, web, addresses, _servers: servers }
     }
 
     /// Published ports and outbound traffic work, and the firewall still guards the rest.
@@ -116,11 +110,7 @@ fn start_firewalld(node: &Node) -> Process {
     let mut firewalld = command("firewalld");
     let log = node.disk().join("firewalld.log");
     let process = node.spawn(log_to(firewalld.arg("--nofork"), &log));
-    wait_until("firewalld runs", || {
-        node.run(&mut shell("firewall-cmd --state"))
-            .status
-            .success()
-    });
+    wait_until("firewalld runs", || node.run(&mut shell("firewall-cmd --state")).status.success());
     process
 }
 

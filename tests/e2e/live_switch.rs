@@ -27,10 +27,8 @@ fn wait_for_more_visits(lab: &Lab) {
 /// The lines of the node's rules and file listings that still speak of one of these allocs.
 /// /run/netns is Nomad's, and an old Nomad sometimes fails to unmount a young alloc's namespace.
 fn traces(lab: &Lab, allocs: &[Alloc], addresses: &HashSet<IpAddr>) -> Vec<String> {
-    let everything = lab.node.sh(
-        "nft list ruleset 2>/dev/null; iptables-save; ls /sys/class/net
-         find /var/lib/cni /var/lib/allocnet /run/cni 2>/dev/null || true",
-    );
+    let everything = lab.node.sh("nft list ruleset 2>/dev/null; iptables-save; ls /sys/class/net
+         find /var/lib/cni /var/lib/allocnet /run/cni 2>/dev/null || true");
     let is_trace = |line: &&str| {
         let mut words = line.split(|c: char| !c.is_ascii_digit() && c != '.');
         words.any(|word| word.parse().is_ok_and(|ip| addresses.contains(&ip)))
@@ -53,12 +51,7 @@ fn jobs_answer_throughout_and_leave_nothing(nomad: Nomad) {
     wait_for_more_visits(&lab);
 
     let folder = lab.cni_bin();
-    let install = [
-        "install",
-        "--drop-in",
-        "--bin-dir",
-        folder.to_str().unwrap(),
-    ];
+    let install = ["install", "--drop-in", "--bin-dir", folder.to_str().unwrap()];
     lab.node.allocnet(&install).ok();
     wait_for_more_visits(&lab);
     lab.restart_agent(Agent::Client);
@@ -74,10 +67,7 @@ fn jobs_answer_throughout_and_leave_nothing(nomad: Nomad) {
     }
     for alloc in &allocs[2..] {
         let record = format!("/var/lib/allocnet/attachments/nomad:{}:eth0.json", alloc.id);
-        assert!(
-            lab.node.exists(&record),
-            "allocnet did not attach {alloc:?}"
-        );
+        assert!(lab.node.exists(&record), "allocnet did not attach {alloc:?}");
     }
     let addresses: HashSet<_> = allocs.iter().map(|alloc| lab.address_of(alloc)).collect();
     assert_eq!(addresses.len(), 4);
@@ -87,9 +77,7 @@ fn jobs_answer_throughout_and_leave_nothing(nomad: Nomad) {
         lab.stop_job(job);
     }
     // libcni removes an alloc's result once the whole chain has taken its DEL.
-    lab.wait_until("every DEL to succeed", || {
-        lab.node.list("/var/lib/cni/results").is_empty()
-    });
+    lab.wait_until("every DEL to succeed", || lab.node.list("/var/lib/cni/results").is_empty());
     assert_eq!(traces(&lab, &allocs, &addresses), [""; 0]);
     assert!(lab.node.leases().is_empty());
 }

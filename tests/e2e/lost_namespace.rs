@@ -44,10 +44,7 @@ fn alloc_is_rescheduled_when_a_task_survived(nomad: Nomad) {
     let refusal = failed.event_with("failed to configure network");
     let refusal = refusal.unwrap_or_else(|| panic!("{failed:#?}"));
     let names_survivor = |pid| refusal.contains(&format!("PID {pid}"));
-    assert!(
-        survivors.iter().any(names_survivor),
-        "{survivors:?}: {refusal}"
-    );
+    assert!(survivors.iter().any(names_survivor), "{survivors:?}: {refusal}");
     assert_ne!(lab.serving_alloc(&job).id, alloc.id);
 }
 

@@ -5,8 +5,8 @@ use crate::support::{Network, Role};
 
 /// Two allocs, so that a pool which merely starts again from its first address does not pass.
 fn allocs_return_with_their_addresses(mut lab: Lab, mode: &str, gc_at_boot: bool) {
-    let [gone, first, second] = [("gone", 8079), ("first", 8080), ("second", 8081)]
-        .map(|(name, port)| Job::web(name, mode, port));
+    let [gone, first, second] =
+        [("gone", 8079), ("first", 8080), ("second", 8081)].map(|(name, port)| Job::web(name, mode, port));
     lab.deploy(&gone);
     lab.submit(&second);
     let allocs = [lab.deploy(&first), lab.serving_alloc(&second)];
@@ -87,8 +87,7 @@ fn gc_at_boot_cures_the_reference_plugins_too() {
 
     lab.power_cycle();
     // The node shares the machine's clock, so its new boot did not move the boot time.
-    lab.node
-        .sh("touch -d 2001-01-01 /var/lib/cni/networks/apps/* /var/lib/cni/results/*");
+    lab.node.sh("touch -d 2001-01-01 /var/lib/cni/networks/apps/* /var/lib/cni/results/*");
     assert_eq!(lab.node.gc()["freed"][0]["id"], alloc.id);
     lab.start_agents();
 

@@ -24,9 +24,7 @@ fn a_plain_install_adds_only_the_executable() {
     assert!(after.remove("allocnet").unwrap().starts_with("f 755"));
     assert_eq!(after, before);
     assert_says(&said, &["installed", "--drop-in", "systemd is not running"]);
-    let version = host
-        .node
-        .run(command(host.bin.join("allocnet")).arg("--version"));
+    let version = host.node.run(command(host.bin.join("allocnet")).arg("--version"));
     assert_says(&version.success().stdout, &[env!("CARGO_PKG_VERSION")]);
     assert_eq!(note(&host), json!({"bin_dir": host.bin, "drop_in": false}));
 }
@@ -169,9 +167,7 @@ fn a_kill_at_any_rename_shows_no_stray_file_and_a_repeat_finishes() {
 fn a_full_disk_leaves_the_plugins_as_they_were() {
     let host = Host::with_placeholders();
     let folder = host.bin.display();
-    host.node.sh(&format!(
-        "mount -t tmpfs -o size=64k tmpfs '{folder}'; echo old >'{folder}/bridge'"
-    ));
+    host.node.sh(&format!("mount -t tmpfs -o size=64k tmpfs '{folder}'; echo old >'{folder}/bridge'"));
     let before = host.snapshot();
     let outcome = host.run("install --drop-in");
     assert_eq!(outcome.status.code(), Some(1));
@@ -200,10 +196,7 @@ fn no_link_to_an_original_and_no_copy_of_an_older_release_replaces_an_original()
             host.bin.display()
         ));
 
-        again
-            .into_iter()
-            .chain(["uninstall"])
-            .for_each(|words| host.run(words).ok());
+        again.into_iter().chain(["uninstall"]).for_each(|words| host.run(words).ok());
 
         assert_eq!(host.snapshot(), before);
     }

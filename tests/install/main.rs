@@ -67,9 +67,7 @@ impl Host {
             self.bin.display()
         ));
         let entries = listing.lines().filter_map(|line| line.split_once(' '));
-        entries
-            .map(|(path, facts)| (path.into(), facts.trim().into()))
-            .collect()
+        entries.map(|(path, facts)| (path.into(), facts.trim().into())).collect()
     }
 
     /// Makes the installed executable differ from the one under test, as an older release does.

@@ -9,8 +9,7 @@ const WANTED: &str = "/etc/systemd/system/multi-user.target.wants";
 
 fn host_with_systemd() -> Host {
     let host = Host::with_placeholders();
-    host.node
-        .sh(r#"mkdir -p /run/systemd/system /run/bin /etc/systemd/system
+    host.node.sh(r#"mkdir -p /run/systemd/system /run/bin /etc/systemd/system
         mount -t tmpfs tmpfs /etc/systemd/system
         printf '#!/bin/sh\necho "$*" >>/run/systemctl\n' >/run/bin/systemctl
         chmod +x /run/bin/systemctl"#);
@@ -47,15 +46,9 @@ fn units_name_the_real_folder_and_only_gc_is_enabled() {
     assert_eq!(host.node.list(WANTED), ["allocnet-gc.service"]);
     assert_eq!(calls(&host, "install"), "");
     host.age_executable();
-    assert_eq!(
-        calls(&host, "install"),
-        "try-restart allocnet-daemon.service\n"
-    );
+    assert_eq!(calls(&host, "install"), "try-restart allocnet-daemon.service\n");
 
-    assert_says(
-        &calls(&host, "uninstall"),
-        &["stop allocnet-daemon", "reload"],
-    );
+    assert_says(&calls(&host, "uninstall"), &["stop allocnet-daemon", "reload"]);
     assert_eq!(host.node.sh("find /etc/systemd/system ! -type d"), "");
 }
 

@@ -33,10 +33,7 @@ fn they_pass_check_keep_working_and_leave_nothing_at_del() {
 }
 
 fn hash(text: &str, digits: usize) -> String {
-    let hex: String = Sha512::digest(text)
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect();
+    let hex: String = Sha512::digest(text).iter().map(|byte| format!("{byte:02x}")).collect();
     hex[..digits].to_owned()
 }
 
@@ -45,10 +42,7 @@ fn hash(text: &str, digits: usize) -> String {
 fn assert_no_reference_rules(node: &Node, sandbox: &Sandbox, addresses: &[std::net::IpAddr]) {
     node.assert_no_trace(sandbox, addresses);
     let rules = node.rules();
-    assert!(
-        !rules.contains(&hash(&format!("nomad{}", sandbox.id), 21)),
-        "{rules}"
-    );
+    assert!(!rules.contains(&hash(&format!("nomad{}", sandbox.id), 21)), "{rules}");
 }
 
 #[test]
@@ -58,11 +52,7 @@ fn del_needs_no_check_no_cache_and_no_namespace() {
     let (lost, addresses) = node.lose(node.workload(&reference, "lost", [tcp(8081, 80)]));
     node.sh("rm -r /var/lib/cni/results");
 
-    node.del(
-        &switched(&reference),
-        &Sandbox::named(&lost.id).with_path(""),
-    )
-    .ok();
+    node.del(&switched(&reference), &Sandbox::named(&lost.id).with_path("")).ok();
     node.del(&switched(&reference), &present).ok();
 
     assert_no_reference_rules(&node, &lost, &addresses);
@@ -88,9 +78,7 @@ fn their_legacy_iptables_rules_go_at_del_and_gc() {
 #[test]
 fn gc_removes_their_rules_under_any_network_name() {
     let node = Node::boot();
-    let reference = Network::nomad(Role::Reference)
-        .named("apps")
-        .with(json!({"macspoofchk": true}));
+    let reference = Network::nomad(Role::Reference).named("apps").with(json!({"macspoofchk": true}));
     let _live = node.workload(&reference, "live", [tcp(8081, 80)]);
     let (dead, addresses) = node.lose(node.workload(&reference, "dead", [tcp(8080, 80)]));
     node.sh("touch -d '-1 hour' /var/lib/cni/networks/apps/*");
@@ -98,11 +86,7 @@ fn gc_removes_their_rules_under_any_network_name() {
     assert_eq!(ids(&node.gc()["freed"]), [&dead.id]);
 
     node.assert_no_trace(&dead, &addresses);
-    assert!(
-        !node
-            .rules()
-            .contains(&hash(&format!("apps{}", dead.id), 21))
-    );
+    assert!(!node.rules().contains(&hash(&format!("apps{}", dead.id), 21)));
     assert_eq!(node.outside().tcp(HOST_V4, 8081).name, "live");
 }
 
@@ -124,13 +108,9 @@ fn check_passes_with_an_extra_interface_in_the_result() {
     let (node, reference) = nomad_node(Role::Reference);
     let web = node.workload(&reference, "web", []);
     let mut result = web.added.json();
-    result["interfaces"]
-        .as_array_mut()
-        .unwrap()
-        .push(json!({"name": "wrapper0"}));
+    result["interfaces"].as_array_mut().unwrap().push(json!({"name": "wrapper0"}));
 
-    node.call_chain(&switched(&reference), "CHECK", &web, Some(result))
-        .ok();
+    node.call_chain(&switched(&reference), "CHECK", &web, Some(result)).ok();
 }
 
 fn newcomers_get_other_addresses(wipe: &str) {
@@ -141,10 +121,7 @@ fn newcomers_get_other_addresses(wipe: &str) {
 
     for _ in 0..20 {
         let address = node.add(&switched(&reference), &node.sandbox()).ipv4();
-        assert!(
-            old.iter().all(|old| old.ipv4() != address),
-            "{address} is in use"
-        );
+        assert!(old.iter().all(|old| old.ipv4() != address), "{address} is in use");
     }
 }
 
@@ -162,16 +139,12 @@ fn they_keep_their_addresses_when_every_file_is_lost() {
 fn they_keep_their_ports_against_newcomers() {
     let (node, reference) = nomad_node(Role::Reference);
     let ours = switched(&reference);
-    let _container = node.attach(
-        &reference,
-        "container",
-        node.sandbox_named("registry").with_ports([tcp(5000, 80)]),
-    );
+    let _container =
+        node.attach(&reference, "container", node.sandbox_named("registry").with_ports([tcp(5000, 80)]));
     let old = node.workload(&reference, "old", [tcp(8080, 80)]);
     let _task = node.start_task(&old);
 
-    node.add(&ours, &node.sandbox().with_ports([tcp(5000, 80)]))
-        .refused(101, &["registry"]);
+    node.add(&ours, &node.sandbox().with_ports([tcp(5000, 80)])).refused(101, &["registry"]);
     let _new = node.workload(&ours, "new", [tcp(8080, 80)]);
     assert_eq!(node.outside().tcp(HOST_V4, 5000).name, "container");
     assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "old");

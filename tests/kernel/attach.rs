@@ -22,10 +22,7 @@ in_both_roles!(
 
 fn a_sandbox_reaches_host_neighbour_and_outside_in_both_families(role: Role) {
     let (node, network) = dual_stack_node(role);
-    let _servers = [
-        node.host().serve(80, "host"),
-        node.outside().serve(80, "peer"),
-    ];
+    let _servers = [node.host().serve(80, "host"), node.outside().serve(80, "peer")];
     let a = node.workload(&network, "a", []);
     let b = node.workload(&network, "b", []);
     let from_a = node.inside(&a);
@@ -60,11 +57,7 @@ fn the_result_describes_the_kernel(role: Role) {
     let web = node.workload(&network, "web", []);
     let result = web.added.json();
     let veth = node.host().link(&web.veth());
-    let links = [
-        node.host().link("nomad"),
-        veth.clone(),
-        node.inside(&web).link("eth0"),
-    ];
+    let links = [node.host().link("nomad"), veth.clone(), node.inside(&web).link("eth0")];
 
     assert_eq!(result["interfaces"].as_array().unwrap().len(), 3);
     for (index, link) in links.iter().enumerate() {
@@ -102,15 +95,10 @@ fn a_reused_address_gets_its_first_packet(role: Role) {
     for name in ["first", "second", "third"] {
         let wanted = "IgnoreUnknown=1;IP=172.26.64.9";
         let sandbox = node.sandbox().with_args(wanted).with_ports([udp(8080, 80)]);
-        let network = network
-            .clone()
-            .with(json!({"args": {"cni": {"ips": ["fd00:a110:c8::9"]}}}));
+        let network = network.clone().with(json!({"args": {"cni": {"ips": ["fd00:a110:c8::9"]}}}));
         let web = node.attach(&network, name, sandbox);
 
-        assert_eq!(
-            web.added.addresses(),
-            [ip("172.26.64.9"), ip("fd00:a110:c8::9")]
-        );
+        assert_eq!(web.added.addresses(), [ip("172.26.64.9"), ip("fd00:a110:c8::9")]);
         for (host, address) in [(HOST_V4, web.ipv4()), (HOST_V6, web.ipv6())] {
             assert_eq!(node.outside().udp(host, 8080).name, name);
             assert_eq!(node.inside(&neighbour).udp(address, 80).name, name);
@@ -135,8 +123,7 @@ fn without_masquerade_the_outside_sees_the_sandbox_address(role: Role) {
     let node = Node::boot();
     let network = Network::nomad(role).with(json!({"ipMasq": false}));
     let _peer = node.outside().serve(80, "peer");
-    node.outside()
-        .sh(&format!("ip route add {SUBNET_V4} via {HOST_V4}"));
+    node.outside().sh(&format!("ip route add {SUBNET_V4} via {HOST_V4}"));
     let web = node.workload(&network, "web", []);
 
     assert_eq!(node.inside(&web).tcp(OUTSIDE_V4, 80).client, web.ipv4());
@@ -148,10 +135,7 @@ fn one_sandbox_joins_two_networks(role: Role) {
     let back = Network::nomad(role).named("back").subnets(&["10.9.0.0/24"]);
     let back = back.with_ipam(json!({"routes": []}));
     let web = node.workload(&front, "web", []);
-    let second = Sandbox {
-        ifname: "eth1".into(),
-        ..web.sandbox.clone()
-    };
+    let second = Sandbox { ifname: "eth1".into(), ..web.sandbox.clone() };
     let back_address = node.add(&back, &second).ipv4();
     assert_eq!(node.host().tcp(back_address, 80).name, "web");
 
@@ -197,8 +181,7 @@ fn a_changed_subnet_keeps_the_old_gateway_until_its_last_lease_ends(role: Role) 
 fn a_foreign_interface_of_that_name_is_left_alone(role: Role) {
     let (node, network) = nomad_node(role);
     let web = node.sandbox();
-    node.inside(&web)
-        .sh("ip link add eth0 type veth peer name other");
+    node.inside(&web).sh("ip link add eth0 type veth peer name other");
     let before = node.inside(&web).link("eth0");
 
     node.add(&network, &web).refused(103, &["eth0"]);
@@ -213,8 +196,7 @@ fn a_link_that_is_no_bridge_is_left_alone(role: Role) {
     let network = Network::nomad(role).with(json!({"bridge": "uplink"}));
     let before = node.host().addresses("uplink");
 
-    node.add(&network, &node.sandbox())
-        .refused(103, &["uplink"]);
+    node.add(&network, &node.sandbox()).refused(103, &["uplink"]);
 
     node.assert_empty();
     assert_eq!(node.host().addresses("uplink"), before);

@@ -26,11 +26,7 @@ impl Subject {
         let (node, mut network) = nomad_node(role);
         let network = single_plugin(role, network.plugin_mut("bridge").clone());
         let sandbox = node.sandbox();
-        Self {
-            node,
-            network,
-            sandbox,
-        }
+        Self { node, network, sandbox }
     }
 
     fn config(&self) -> Value {
@@ -39,9 +35,7 @@ impl Subject {
 
     fn add(&self, stdin: &[u8], alter: impl FnOnce(&mut Command) -> &mut Command) -> Outcome {
         let kind = text(&self.network.plugins()[0]["type"]);
-        let mut add = self
-            .node
-            .plugin_command(&self.network, kind, "ADD", &self.sandbox);
+        let mut add = self.node.plugin_command(&self.network, kind, "ADD", &self.sandbox);
         self.node.spawn(alter(&mut add)).feed(stdin).finish()
     }
 
@@ -57,7 +51,8 @@ fn bad_values_are_refused_by_key(role: Role) {
     let subject = Subject::new(role);
     let range = |range: Value| json!({"ipam": {"type": "host-local", "ranges": [[range]]}});
     let ranges = |ranges: Value| json!({"ipam": {"type": "host-local", "ranges": ranges}});
-    let with_subnet = |key: &str, value: Value| json!({"ipam": {"type": "host-local", "subnet": SUBNET_V4, key: value}});
+    let with_subnet =
+        |key: &str, value: Value| json!({"ipam": {"type": "host-local", "subnet": SUBNET_V4, key: value}});
     let (v4, v6) = (json!({"subnet": SUBNET_V4}), json!({"subnet": SUBNET_V6}));
     for (keys, code, named) in [
         (json!({"name": null}), 7, "name"),
@@ -71,21 +66,9 @@ fn bad_values_are_refused_by_key(role: Role) {
         (json!({"mtu": -1}), 7, "mtu"),
         (json!({"mtu": 70000}), 7, "mtu"),
         (json!({"vlan": 4095}), 7, "vlan"),
-        (
-            json!({"vlanTrunk": [{"minID": 9, "maxID": 3}]}),
-            7,
-            "vlanTrunk",
-        ),
-        (
-            json!({"hairpinMode": true, "promiscMode": true}),
-            7,
-            "promiscMode",
-        ),
-        (
-            json!({"disableContainerInterface": true}),
-            7,
-            "disableContainerInterface",
-        ),
+        (json!({"vlanTrunk": [{"minID": 9, "maxID": 3}]}), 7, "vlanTrunk"),
+        (json!({"hairpinMode": true, "promiscMode": true}), 7, "promiscMode"),
+        (json!({"disableContainerInterface": true}), 7, "disableContainerInterface"),
         (json!({"ipMasqBackend": "pf"}), 7, "ipMasqBackend"),
         (json!({"args": {"cni": {"mac": "02:00"}}}), 7, "mac"),
         (json!({"ipam": {"type": "../escape"}}), 7, "type"),
@@ -94,40 +77,19 @@ fn bad_values_are_refused_by_key(role: Role) {
         (range(json!({"subnet": "10.9.0.5/24"})), 7, "10.9.0.5/24"),
         (range(json!({"subnet": "10.9.0.0/31"})), 7, "10.9.0.0/31"),
         (range(json!({"subnet": null})), 7, "subnet"),
-        (
-            range(json!({"subnet": SUBNET_V4, "rangeStart": "10.0.0.1"})),
-            7,
-            "rangeStart",
-        ),
-        (
-            range(json!({"subnet": SUBNET_V4, "gateway": "one"})),
-            7,
-            "gateway",
-        ),
+        (range(json!({"subnet": SUBNET_V4, "rangeStart": "10.0.0.1"})), 7, "rangeStart"),
+        (range(json!({"subnet": SUBNET_V4, "gateway": "one"})), 7, "gateway"),
         (ranges(json!([[v4], [v4]])), 7, "overlap"),
         (ranges(json!([[v4, v6]])), 7, "ranges"),
         (ranges(json!([[]])), 7, "ranges"),
         (ranges(json!([v4])), 6, "ranges"),
-        (
-            with_subnet("routes", json!([{"dst": "everywhere"}])),
-            7,
-            "dst",
-        ),
-        (
-            with_subnet("resolvConf", json!("/run/missing")),
-            7,
-            "/run/missing",
-        ),
+        (with_subnet("routes", json!([{"dst": "everywhere"}])), 7, "dst"),
+        (with_subnet("resolvConf", json!("/run/missing")), 7, "/run/missing"),
     ] {
         println!("with {keys}");
         let mut config = subject.config();
-        config
-            .as_object_mut()
-            .unwrap()
-            .extend(keys.as_object().unwrap().clone());
-        subject
-            .add(config.to_string().as_bytes(), |add| add)
-            .refused(code, &[named]);
+        config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+        subject.add(config.to_string().as_bytes(), |add| add).refused(code, &[named]);
     }
     subject.assert_unchanged();
 }
@@ -137,9 +99,7 @@ fn bad_variables_are_refused_by_name(role: Role) {
     let config = subject.config().to_string();
     subject.node.sh("touch /run/plain-file; mkfifo /run/fifo");
     for name in ["CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME"] {
-        subject
-            .add(config.as_bytes(), |add| add.env_remove(name))
-            .refused(4, &[name]);
+        subject.add(config.as_bytes(), |add| add.env_remove(name)).refused(4, &[name]);
     }
     for (name, value) in [
         ("CNI_COMMAND", &b"ATTACH"[..]),
@@ -160,9 +120,7 @@ fn bad_variables_are_refused_by_name(role: Role) {
     ] {
         let value = OsStr::from_bytes(value);
         println!("with {name}={value:?}");
-        subject
-            .add(config.as_bytes(), |add| add.env(name, value))
-            .refused(4, &[name]);
+        subject.add(config.as_bytes(), |add| add.env(name, value)).refused(4, &[name]);
     }
     subject.assert_unchanged();
 }
@@ -172,21 +130,12 @@ fn undecodable_and_oversized_input_is_refused(role: Role) {
     let config = subject.config().to_string();
     let nested = "[".repeat(100_000);
     let utf16: Vec<u8> = config.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for stdin in [
-        b"",
-        &config.as_bytes()[..40],
-        b"[]",
-        b"\xff\xfe",
-        nested.as_bytes(),
-        &utf16,
-    ] {
+    for stdin in [b"", &config.as_bytes()[..40], b"[]", b"\xff\xfe", nested.as_bytes(), &utf16] {
         subject.add(stdin, |add| add).refused(6, &[]);
     }
 
     let padded = config + &" ".repeat(4 << 20);
-    subject
-        .add(padded.as_bytes(), |add| add)
-        .refused(7, &["4 MiB"]);
+    subject.add(padded.as_bytes(), |add| add).refused(7, &["4 MiB"]);
     subject.assert_unchanged();
 }
 
@@ -194,9 +143,7 @@ fn the_plugins_own_namespace_is_refused_before_any_work(role: Role) {
     let subject = Subject::new(role);
     let config = subject.config().to_string();
 
-    let own = subject.add(config.as_bytes(), |add| {
-        add.env("CNI_NETNS", "/proc/1/ns/net")
-    });
+    let own = subject.add(config.as_bytes(), |add| add.env("CNI_NETNS", "/proc/1/ns/net"));
 
     own.refused(8, &["CNI_NETNS"]);
     subject.assert_unchanged();
@@ -220,8 +167,7 @@ fn bad_port_mappings_are_refused_by_key(role: Role) {
         (vec![tcp(8081, 80), tcp(8081, 81)], 7, "8081"),
         ((1..=10_001).map(|port| tcp(port, 80)).collect(), 7, "10000"),
     ] {
-        node.add(&network, &web.clone().with_ports(mappings))
-            .refused(code, &[named]);
+        node.add(&network, &web.clone().with_ports(mappings)).refused(code, &[named]);
         assert!(!node.sh("nft list ruleset").contains("8081"));
     }
     if role == Role::Native {
@@ -235,8 +181,7 @@ fn chained_plugins_need_a_previous_result() {
     let web = node.sandbox().with_ports([tcp(8080, 80)]);
     for kind in ["portmap", "firewall"] {
         let plugin = json!({"type": kind, "capabilities": {"portMappings": true}});
-        node.add(&single_plugin(Role::DropIn, plugin), &web)
-            .refused(7, &["prevResult"]);
+        node.add(&single_plugin(Role::DropIn, plugin), &web).refused(7, &["prevResult"]);
     }
     node.assert_empty();
 }
@@ -246,9 +191,7 @@ fn the_longest_names_work() {
     let node = Node::boot();
     let mut network = Network::nomad(Role::Native).with(json!({"macspoofchk": true}));
     network.conflist["name"] = json!("n".repeat(100));
-    let mut sandbox = node
-        .sandbox_named(&"i".repeat(128))
-        .with_ports([tcp(8080, 80)]);
+    let mut sandbox = node.sandbox_named(&"i".repeat(128)).with_ports([tcp(8080, 80)]);
     sandbox.ifname = "a-name-of-15-by".into();
     let _server = node.inside(&sandbox).serve(80, "web");
 

@@ -20,11 +20,7 @@ in_both_roles!(
 #[track_caller]
 fn assert_published(node: &Node, port: u16, expected: &[IpAddr]) {
     for address in [HOST_V4, SECOND_HOST_V4, HOST_V6, SECOND_HOST_V6, LOCALHOST] {
-        let client = if address == LOCALHOST {
-            node.host()
-        } else {
-            node.outside()
-        };
+        let client = if address == LOCALHOST { node.host() } else { node.outside() };
         if expected.contains(&address) {
             client.tcp(address, port);
         } else {
@@ -35,10 +31,7 @@ fn assert_published(node: &Node, port: u16, expected: &[IpAddr]) {
 
 fn host_ip_is_honoured_exactly(role: Role) {
     let (node, network) = dual_stack_node(role);
-    let ports = [
-        on(HOST_V4, tcp(8080, 80)),
-        on(SECOND_HOST_V6, tcp(8081, 80)),
-    ];
+    let ports = [on(HOST_V4, tcp(8080, 80)), on(SECOND_HOST_V6, tcp(8081, 80))];
     let _web = node.workload(&network, "web", ports);
 
     assert_published(&node, 8080, &[HOST_V4]);
@@ -48,10 +41,7 @@ fn host_ip_is_honoured_exactly(role: Role) {
 
 fn a_wildcard_covers_its_own_family(role: Role) {
     let (node, network) = dual_stack_node(role);
-    let ports = [
-        on(ip("0.0.0.0"), tcp(8080, 80)),
-        on(ip("::"), tcp(8081, 80)),
-    ];
+    let ports = [on(ip("0.0.0.0"), tcp(8080, 80)), on(ip("::"), tcp(8081, 80))];
     let _web = node.workload(&network, "web", ports);
 
     assert_published(&node, 8080, &[HOST_V4, SECOND_HOST_V4, LOCALHOST]);
@@ -77,11 +67,7 @@ fn a_loopback_mapping_is_for_the_host_alone(role: Role) {
 fn an_address_that_cannot_work_is_flagged(role: Role) {
     let (node, network) = dual_stack_node(role);
     let absent = ip("192.0.2.99");
-    let web = node.workload(
-        &network,
-        "web",
-        [on(absent, tcp(8080, 80)), on(ip("::1"), tcp(8081, 80))],
-    );
+    let web = node.workload(&network, "web", [on(absent, tcp(8080, 80)), on(ip("::1"), tcp(8081, 80))]);
 
     assert_has(&web.added.stderr, &["192.0.2.99", "::1"]);
     assert_has(&node.events(), &["192.0.2.99"]);
@@ -93,10 +79,7 @@ fn an_address_that_cannot_work_is_flagged(role: Role) {
 
 fn one_port_serves_two_workloads_on_two_addresses(role: Role) {
     let (node, network) = nomad_node(role);
-    let bound = |id, address| {
-        node.sandbox_named(id)
-            .with_ports([on(address, tcp(8080, 80))])
-    };
+    let bound = |id, address| node.sandbox_named(id).with_ports([on(address, tcp(8080, 80))]);
     let _a = node.attach(&network, "a", bound("first", HOST_V4));
     let _b = node.attach(&network, "b", bound("second", SECOND_HOST_V4));
 
@@ -106,20 +89,14 @@ fn one_port_serves_two_workloads_on_two_addresses(role: Role) {
 
 fn publish_on_confines_mappings_without_a_host_ip(role: Role) {
     let (node, network) = dual_stack_node(role);
-    let by_cidr = network
-        .clone()
-        .with(json!({"publishOn": ["198.51.100.0/24", "2001:db8:2::/48"]}));
+    let by_cidr = network.clone().with(json!({"publishOn": ["198.51.100.0/24", "2001:db8:2::/48"]}));
     let by_interface = network.with(json!({"publishOn": ["uplink"]}));
     let _a = node.workload(&by_cidr, "a", [tcp(8080, 80), on(HOST_V4, tcp(8081, 80))]);
     let _b = node.workload(&by_interface, "b", [tcp(8082, 80)]);
 
     assert_published(&node, 8080, &[SECOND_HOST_V4, SECOND_HOST_V6]);
     assert_published(&node, 8081, &[HOST_V4]);
-    assert_published(
-        &node,
-        8082,
-        &[HOST_V4, SECOND_HOST_V4, HOST_V6, SECOND_HOST_V6],
-    );
+    assert_published(&node, 8082, &[HOST_V4, SECOND_HOST_V4, HOST_V6, SECOND_HOST_V6]);
 }
 
 fn publish_on_can_come_from_the_settings_file(role: Role) {
@@ -149,16 +126,11 @@ fn publish_on_that_matches_nothing_never_means_everywhere(role: Role) {
 
 fn a_repeated_add_replaces_the_mappings_whole(role: Role) {
     let (node, network) = nomad_node(role);
-    let web = node.workload(
-        &network,
-        "web",
-        [tcp(8080, 80), tcp(8081, 80), tcp(8082, 81)],
-    );
+    let web = node.workload(&network, "web", [tcp(8080, 80), tcp(8081, 80), tcp(8082, 81)]);
     let logged = node.events().len();
 
     let changed = [on(SECOND_HOST_V4, tcp(8080, 80)), tcp(8082, 80)];
-    node.add(&network, &web.sandbox.clone().with_ports(changed))
-        .ok();
+    node.add(&network, &web.sandbox.clone().with_ports(changed)).ok();
 
     assert_published(&node, 8080, &[SECOND_HOST_V4]);
     assert_published(&node, 8081, &[]);

@@ -37,8 +37,7 @@ fn a_foreign_bridge_address_goes_only_with_force_address(role: Role) {
     node.sh("ip link add nomad type bridge; ip address add 10.8.0.1/24 dev nomad");
     let gentle = forcing.clone().with(json!({"forceAddress": false}));
 
-    node.add(&gentle, &node.sandbox())
-        .refused(103, &["10.8.0.1", "forceAddress"]);
+    node.add(&gentle, &node.sandbox()).refused(103, &["10.8.0.1", "forceAddress"]);
     node.assert_empty();
     assert_eq!(node.host().addresses("nomad"), ["10.8.0.1/24"]);
 
@@ -47,11 +46,7 @@ fn a_foreign_bridge_address_goes_only_with_force_address(role: Role) {
 }
 
 fn mtus(node: &Node, web: &Workload) -> [Value; 3] {
-    let links = [
-        node.host().link("nomad"),
-        node.host().link(&web.veth()),
-        node.inside(web).link("eth0"),
-    ];
+    let links = [node.host().link("nomad"), node.host().link(&web.veth()), node.inside(web).link("eth0")];
     links.map(|link| link["mtu"].clone())
 }
 
@@ -73,10 +68,7 @@ fn mtu_auto_carries_a_transfer_over_a_narrow_uplink(role: Role) {
     let web = node.workload(&network, "web", []);
     assert_eq!(mtus(&node, &web), [1400; 3]);
 
-    let listener = node
-        .outside()
-        .enter(|| TcpListener::bind((OUTSIDE_V4, 80)))
-        .unwrap();
+    let listener = node.outside().enter(|| TcpListener::bind((OUTSIDE_V4, 80))).unwrap();
     let connect = || TcpStream::connect_timeout(&(OUTSIDE_V4, 80).into(), PATIENCE);
     let mut sender = node.inside(&web).enter(connect).unwrap();
     let (mut receiver, _) = listener.accept().unwrap();
@@ -90,11 +82,7 @@ fn promisc_mode_is_set_on_the_bridge(role: Role) {
     let _plain = node.workload(&network, "plain", []);
     assert!(!has_flag(&node.host().link("nomad"), "PROMISC"));
 
-    let web = node.workload(
-        &network.with(json!({"promiscMode": true})),
-        "web",
-        [tcp(8080, 80)],
-    );
+    let web = node.workload(&network.with(json!({"promiscMode": true})), "web", [tcp(8080, 80)]);
 
     assert!(has_flag(&node.host().link("nomad"), "PROMISC"));
     assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "web");
@@ -114,29 +102,19 @@ fn port_isolation_parts_neighbours(role: Role) {
 }
 
 pub fn layer_two(role: Role, keys: Value) -> Network {
-    let kind = if role == Role::Native {
-        "allocnet"
-    } else {
-        "bridge"
-    };
+    let kind = if role == Role::Native { "allocnet" } else { "bridge" };
     single_plugin(role, json!({"type": kind, "bridge": "nomad"})).with(keys)
 }
 
 fn layer_two_needs_no_ipam(role: Role) {
     let node = Node::boot();
-    let networks = [
-        layer_two(role, json!({})),
-        layer_two(role, json!({"ipam": {}})),
-    ];
+    let networks = [layer_two(role, json!({})), layer_two(role, json!({"ipam": {}}))];
     let [a, b] = [0, 1].map(|n| node.workload(&networks[n], "web", []));
     node.inside(&a).sh("ip address add 10.9.0.1/24 dev eth0");
     node.inside(&b).sh("ip address add 10.9.0.2/24 dev eth0");
 
     assert!(a.added.addresses().is_empty());
-    assert_eq!(
-        node.inside(&a).tcp(ip("10.9.0.2"), 80).client,
-        ip("10.9.0.1")
-    );
+    assert_eq!(node.inside(&a).tcp(ip("10.9.0.2"), 80).client, ip("10.9.0.1"));
     node.check(&networks[0], &a).ok();
     node.del(&networks[0], &a).ok();
     node.lose(b);
@@ -156,24 +134,15 @@ fn the_container_interface_can_stay_down(role: Role) {
 fn mac_requests_have_their_precedence(role: Role) {
     let (node, mut network) = nomad_node(role);
     network.plugin_mut("bridge")["capabilities"] = json!({"mac": true});
-    let with_args = network
-        .clone()
-        .with(json!({"args": {"cni": {"mac": "02:00:00:00:00:0B"}}}));
+    let with_args = network.clone().with(json!({"args": {"cni": {"mac": "02:00:00:00:00:0B"}}}));
     let asking = || node.sandbox().with_args("MAC=02:00:00:00:00:0a");
 
     for (network, sandbox, mac) in [
         (&network, asking(), "02:00:00:00:00:0a"),
         (&with_args, asking(), "02:00:00:00:00:0b"),
-        (
-            &with_args,
-            asking().with_capability("mac", json!("02-00-00-00-00-0c")),
-            "02:00:00:00:00:0c",
-        ),
+        (&with_args, asking().with_capability("mac", json!("02-00-00-00-00-0c")), "02:00:00:00:00:0c"),
     ] {
-        assert_eq!(
-            node.add(network, &sandbox).success().json()["interfaces"][2]["mac"],
-            mac
-        );
+        assert_eq!(node.add(network, &sandbox).success().json()["interfaces"][2]["mac"], mac);
         assert_eq!(node.inside(&sandbox).link("eth0")["address"], mac);
     }
 }
@@ -186,10 +155,8 @@ fn macspoofchk_drops_other_source_macs(role: Role) {
     let free = node.workload(&open, "free", []);
     node.inside(&web).tcp(ip(GATEWAY_V4), 80);
 
-    node.inside(&web)
-        .sh("ip link set eth0 address 02:00:00:00:00:0a");
-    node.inside(&free)
-        .sh("ip link set eth0 address 02:00:00:00:00:0b");
+    node.inside(&web).sh("ip link set eth0 address 02:00:00:00:00:0a");
+    node.inside(&free).sh("ip link set eth0 address 02:00:00:00:00:0b");
     node.inside(&free).tcp(ip(GATEWAY_V4), 80);
     node.inside(&web).no_tcp(ip(GATEWAY_V4), 80);
 
@@ -207,8 +174,7 @@ fn enabledad_finds_a_duplicate(role: Role) {
     let network = plain.clone().with(json!({"enabledad": true}));
     let squatter = node.workload(&network, "squatter", []);
     assert_eq!(node.host().udp(squatter.ipv6(), 80).name, "squatter");
-    node.inside(&squatter)
-        .sh("ip address add fd00:a110:c8::3/64 dev eth0 nodad");
+    node.inside(&squatter).sh("ip address add fd00:a110:c8::3/64 dev eth0 nodad");
 
     let web = node.sandbox().with_args("IP=fd00:a110:c8::3");
     node.add(&network, &web).refused(103, &["fd00:a110:c8::3"]);

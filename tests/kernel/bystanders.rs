@@ -19,11 +19,7 @@ fn static_network(address: &str) -> Network {
 fn with_our_portmap(node: &Node) -> Network {
     let mut network = Network::nomad(Role::Reference);
     let portmap = node.allocnet_plugins().join("portmap");
-    node.stub_plugin(
-        &mut network,
-        "portmap",
-        &format!("exec {}", portmap.display()),
-    );
+    node.stub_plugin(&mut network, "portmap", &format!("exec {}", portmap.display()));
     network
 }
 
@@ -32,10 +28,7 @@ fn a_leaked_claim_does_not_adopt_the_next_holder_of_its_address() {
     let (node, network) = nomad_node(Role::DropIn);
     let web = node.workload(&network.served_by(Role::Reference), "web", []);
     let dead = Sandbox::named(&alloc_id());
-    node.write(
-        &format!("/var/run/cni/nomad/{}", web.ipv4()),
-        format!("{}\r\neth0", dead.id),
-    );
+    node.write(&format!("/var/run/cni/nomad/{}", web.ipv4()), format!("{}\r\neth0", dead.id));
 
     node.gc();
     node.del(&network, &dead).ok();
@@ -78,11 +71,7 @@ fn a_retry_is_refused_a_delegated_address_like_its_first_try() {
     let (node, mut network) = (Node::boot(), static_network("10.8.0.5/24"));
     let real = reference_plugins().join("static");
     // A DEL that fails keeps the refused attachment's record, with the address in it.
-    node.stub_plugin(
-        &mut network,
-        "static",
-        &format!("[ $CNI_COMMAND != DEL ] && exec {}", real.display()),
-    );
+    node.stub_plugin(&mut network, "static", &format!("[ $CNI_COMMAND != DEL ] && exec {}", real.display()));
     let (web, second) = (node.workload(&network, "web", []), node.sandbox());
 
     for _ in 0..2 {
@@ -94,11 +83,7 @@ fn a_retry_is_refused_a_delegated_address_like_its_first_try() {
 
 fn check_survives_a_config_that_no_longer_fits(role: Role) {
     let (node, network) = nomad_node(role);
-    let web = node.attach(
-        &network,
-        "web",
-        node.sandbox().with_args("IgnoreUnknown=1;IP=172.26.64.9"),
-    );
+    let web = node.attach(&network, "web", node.sandbox().with_args("IgnoreUnknown=1;IP=172.26.64.9"));
     let moved = network.subnets(&["10.77.0.0/24"]);
 
     node.check(&moved, &web).ok();
@@ -117,11 +102,7 @@ fn the_hosts_own_address_is_never_retired(role: Role) {
 
     node.del(&moved, &old).ok();
 
-    assert!(
-        node.host()
-            .addresses("nomad")
-            .contains(&"172.26.64.1/20".to_owned())
-    );
+    assert!(node.host().addresses("nomad").contains(&"172.26.64.1/20".to_owned()));
 }
 
 fn an_adopted_attachment_gets_a_veth_that_del_finds(role: Role) {
@@ -142,11 +123,7 @@ fn del_frees_a_sandbox_whose_path_now_leads_to_the_host(role: Role) {
     let (node, mut network) = nomad_node(role);
     // Loopback keeps no record to go by, and rightly refuses to lower the host's lo.
     if role == Role::DropIn {
-        node.stub_plugin(
-            &mut network,
-            "loopback",
-            r#"[ "$CNI_COMMAND" = DEL ] || echo '{}'"#,
-        );
+        node.stub_plugin(&mut network, "loopback", r#"[ "$CNI_COMMAND" = DEL ] || echo '{}'"#);
     }
     let web = node.sandbox();
     node.sh(&format!("ln -s {} /run/pause", web.path));
@@ -165,8 +142,7 @@ fn del_removes_a_claim_that_was_moved(role: Role) {
     let web = node.workload(&network, "web", []);
     node.sh("mkdir -p /var/run/cni; mv /var/lib/cni/networks/nomad /var/run/cni/");
 
-    node.del(&network.with_ipam(json!({"dataDir": "/var/run/cni"})), &web)
-        .ok();
+    node.del(&network.with_ipam(json!({"dataDir": "/var/run/cni"})), &web).ok();
 
     assert!(!node.exists(&format!("/var/run/cni/nomad/{}", web.ipv4())));
 }

@@ -16,12 +16,8 @@ fn harmless_drift_passes(role: Role) {
     let web = node.workload(&network, "web", [tcp(8080, 80)]);
     assert_eq!(node.check(&network, &web).success().stdout, "");
 
-    node.sh(&format!(
-        "ip link set {} address 02:00:00:00:00:07",
-        web.veth()
-    ));
-    node.inside(&web)
-        .sh("ip address add 10.8.0.1/32 dev eth0; ip link add extra type bridge");
+    node.sh(&format!("ip link set {} address 02:00:00:00:00:07", web.veth()));
+    node.inside(&web).sh("ip address add 10.8.0.1/32 dev eth0; ip link add extra type bridge");
     node.check(&network, &web).ok();
 
     let mut result = web.added.json();
@@ -83,10 +79,7 @@ fn an_empty_namespace_fails_and_the_next_add_succeeds(role: Role) {
     node.destroy(&web);
     node.create(&web);
 
-    assert_eq!(
-        node.attach(&network, "new", web).added.addresses(),
-        addresses
-    );
+    assert_eq!(node.attach(&network, "new", web).added.addresses(), addresses);
 }
 
 fn a_sandbox_that_was_never_attached_fails(role: Role) {
@@ -96,8 +89,7 @@ fn a_sandbox_that_was_never_attached_fails(role: Role) {
     node.inside(&other).sh("ip link set lo up");
 
     let result = Some(attached.added.json());
-    node.call_chain(&network, "CHECK", &other, result)
-        .refused(105, &[]);
+    node.call_chain(&network, "CHECK", &other, result).refused(105, &[]);
 
     assert_eq!(node.list(RECORDS).len(), 1);
 }

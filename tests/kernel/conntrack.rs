@@ -73,11 +73,7 @@ fn a_steady_udp_flow_follows_its_port(role: Role) {
 fn other_flows_are_spared(role: Role) {
     let (node, network) = dual_stack_node(role);
     let _peer = node.outside().serve(5353, "peer");
-    let other = node.workload(
-        &network,
-        "other",
-        [udp(5354, 80), on(SECOND_HOST_V4, udp(5355, 80))],
-    );
+    let other = node.workload(&network, "other", [udp(5354, 80), on(SECOND_HOST_V4, udp(5355, 80))]);
     node.outside().udp(HOST_V4, 5354);
     node.outside().udp(SECOND_HOST_V4, 5355);
     for outside in [OUTSIDE_V4, OUTSIDE_V6] {
@@ -102,14 +98,11 @@ fn leaked_packets(role: Role, outside: IpAddr, source: &str) -> u64 {
     let network = Network::nomad(role).subnets(&[source]);
     let _peer = node.outside().serve(80, "peer");
     let family = if outside.is_ipv4() { "ip" } else { "ip6" };
-    node.outside()
-        .count_packets(&format!("{family} saddr {source}"));
+    node.outside().count_packets(&format!("{family} saddr {source}"));
     let web = node.workload(&network, "web", []);
     node.inside(&web).tcp(outside, 80);
 
-    let reset = [
-        0x30, 0x39, 0, 80, 0, 0, 0, 1, 0, 0, 0, 0, 0x50, 0x04, 0, 0, 0, 0, 0, 0,
-    ];
+    let reset = [0x30, 0x39, 0, 80, 0, 0, 0, 1, 0, 0, 0, 0, 0x50, 0x04, 0, 0, 0, 0, 0, 0];
     let socket = node.inside(&web).raw_socket(outside, IPPROTO_TCP);
     socket.send_to(&reset, (outside, 0)).unwrap();
 

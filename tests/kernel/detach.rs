@@ -55,8 +55,7 @@ fn del_works_after_the_state_folder_was_wiped(role: Role) {
     let web = node.workload(&network, "web", [tcp(8080, 80)]);
     node.sh("rm -r /var/lib/allocnet /var/lib/cni/results");
 
-    node.del(&network, &Sandbox::named(&web.id).with_path(""))
-        .ok();
+    node.del(&network, &Sandbox::named(&web.id).with_path("")).ok();
 
     node.assert_no_trace(&web, &web.added.addresses());
     assert_eq!(node.veths(), [stays.veth()]);

@@ -10,9 +10,7 @@ in_both_roles!(
 );
 
 fn mount_small_disk(node: &Node, folder: &str) {
-    node.sh(&format!(
-        "mkdir -p {folder}; mount -t tmpfs -o size=256k none {folder}"
-    ));
+    node.sh(&format!("mkdir -p {folder}; mount -t tmpfs -o size=256k none {folder}"));
 }
 
 fn fill(node: &Node, folder: &str) {
@@ -26,13 +24,9 @@ fn a_full_disk_fails_add_cleanly_and_del_works(role: Role) {
     fill(&node, "/var/lib");
 
     let new = node.sandbox().with_ports([tcp(8081, 80)]);
-    node.add(&network, &new)
-        .refused(5, &["/var/lib/", "No space"]);
+    node.add(&network, &new).refused(5, &["/var/lib/", "No space"]);
     node.assert_no_trace(&new, &[]);
-    assert_eq!(
-        (node.veths(), node.claims()),
-        (vec![old.veth()], vec![old.ipv4()])
-    );
+    assert_eq!((node.veths(), node.claims()), (vec![old.veth()], vec![old.ipv4()]));
 
     node.del(&network, &old).ok();
     node.assert_empty();
@@ -45,8 +39,7 @@ fn a_full_claims_folder_fails_add_cleanly(role: Role) {
     fill(&node, "/var/lib/cni");
     let web = node.sandbox();
 
-    node.add(&network, &web)
-        .refused(5, &["/var/lib/cni", "No space"]);
+    node.add(&network, &web).refused(5, &["/var/lib/cni", "No space"]);
     node.assert_empty();
 
     node.sh("rm /var/lib/cni/ballast");
@@ -59,8 +52,7 @@ fn a_read_only_disk_fails_add_cleanly_and_del_clears_the_kernel(role: Role) {
     let old = node.workload(&network, "old", [tcp(8080, 80)]);
     node.sh("mount -o remount,bind,ro /var/lib");
 
-    node.add(&network, &node.sandbox())
-        .refused(5, &["/var/lib/", "Read-only"]);
+    node.add(&network, &node.sandbox()).refused(5, &["/var/lib/", "Read-only"]);
     assert_eq!(node.veths(), [old.veth()]);
 
     // The files cannot go, and DEL may say so.
@@ -92,9 +84,7 @@ fn the_event_log_stays_bounded() {
     node.add(&network, &node.sandbox()).ok();
 
     for _ in 0..4 {
-        node.sh(&format!(
-            r#"yes "$(tail -n 1 {log})" | head -c 4M >>{log}; echo >>{log}"#
-        ));
+        node.sh(&format!(r#"yes "$(tail -n 1 {log})" | head -c 4M >>{log}; echo >>{log}"#));
         let web = node.workload(&network, "web", []);
         node.check(&network, &web).ok();
         node.del(&network, &web).ok();

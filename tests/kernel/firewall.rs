@@ -36,15 +36,10 @@ fn passes_a_drop_policy(node: &Node, network: &Network) {
     let rules = node.sh("iptables -S; ip6tables -S");
     let neighbour = node.workload(network, "neighbour", []);
     assert_eq!(node.inside(&neighbour).tcp(web.ipv4(), 80).name, "web");
-    assert_eq!(
-        node.sh("iptables -S; ip6tables -S"),
-        rules,
-        "rules are per network"
-    );
+    assert_eq!(node.sh("iptables -S; ip6tables -S"), rules, "rules are per network");
 
     // The policy still holds for what was not published.
-    node.outside()
-        .sh(&format!("ip route add {SUBNET_V4} via {HOST_V4}"));
+    node.outside().sh(&format!("ip route add {SUBNET_V4} via {HOST_V4}"));
     node.outside().no_tcp(web.ipv4(), 80);
 
     node.sh("iptables -F; iptables -X; ip6tables -F");
@@ -71,9 +66,7 @@ fn a_drop_policy_set_later_is_met_by_the_next_call(role: Role) {
     node.check(&network, &web).ok();
     assert_flows_both_ways(&node, &web, 8080);
 
-    let other = Network::nomad(role)
-        .named("other")
-        .subnets(&["10.9.0.0/24", "fd00:9::/64"]);
+    let other = Network::nomad(role).named("other").subnets(&["10.9.0.0/24", "fd00:9::/64"]);
     node.sh("iptables -F; ip6tables -F");
     let _newcomer = node.workload(&other, "newcomer", []);
     assert_flows_both_ways(&node, &web, 8080);
@@ -90,16 +83,16 @@ fn the_admin_chain_is_consulted_first(role: Role) {
     node.inside(&web).no_tcp(ip("198.51.100.1"), 80);
 
     node.outside().tcp(HOST_V4, 8080);
-    node.sh(&format!(
-        "iptables -A NOMAD-ADMIN -s {OUTSIDE_V4} -j REJECT"
-    ));
+    node.sh(&format!("iptables -A NOMAD-ADMIN -s {OUTSIDE_V4} -j REJECT"));
     node.gc();
     node.outside().no_tcp(HOST_V4, 8080);
 }
 
 fn a_foreign_table_that_drops_is_named_and_left_alone(role: Role) {
     let (node, network) = nomad_node(role);
-    node.sh("nft 'table inet site { chain crossing { type filter hook forward priority 0; policy drop; }; }'");
+    node.sh(
+        "nft 'table inet site { chain crossing { type filter hook forward priority 0; policy drop; }; }'",
+    );
     let before = node.sh("nft list table inet site");
 
     let _web = node.workload(&network, "web", [tcp(8080, 80)]);
@@ -110,16 +103,13 @@ fn a_foreign_table_that_drops_is_named_and_left_alone(role: Role) {
 
 fn any_call_restores_every_attachment_after_a_flush(role: Role) {
     let (node, network) = dual_stack_node(role);
-    let other = Network::nomad(role)
-        .named("other")
-        .subnets(&["10.9.0.0/24", "fd00:9::/64"]);
+    let other = Network::nomad(role).named("other").subnets(&["10.9.0.0/24", "fd00:9::/64"]);
     let web = node.workload(&network, "web", [tcp(8080, 80)]);
     let bystander = node.workload(&other, "bystander", [tcp(8081, 80)]);
-    let repairs: [&dyn Fn(); 3] = [
-        &|| node.add(&network, &node.sandbox()).ok(),
-        &|| node.check(&network, &web).ok(),
-        &|| assert_ne!(node.gc()["repaired"], json!([])),
-    ];
+    let repairs: [&dyn Fn(); 3] =
+        [&|| node.add(&network, &node.sandbox()).ok(), &|| node.check(&network, &web).ok(), &|| {
+            assert_ne!(node.gc()["repaired"], json!([]))
+        }];
 
     for repair in repairs {
         node.sh("nft flush ruleset");
@@ -132,13 +122,9 @@ fn any_call_restores_every_attachment_after_a_flush(role: Role) {
 
 fn a_saved_ruleset_loads_back(role: Role) {
     let (node, network) = dual_stack_node(role);
-    let network = network
-        .with(json!({"macspoofchk": true, "masqAll": false, "ingressPolicy": "same-bridge"}));
-    let ports = [
-        tcp(8080, 80),
-        on(HOST_V4, udp(8081, 80)),
-        on(HOST_V6, mapping("sctp", 8082, 80)),
-    ];
+    let network =
+        network.with(json!({"macspoofchk": true, "masqAll": false, "ingressPolicy": "same-bridge"}));
+    let ports = [tcp(8080, 80), on(HOST_V4, udp(8081, 80)), on(HOST_V6, mapping("sctp", 8082, 80))];
     let web = node.workload(&network, "web", ports);
     let tables = "nft -s list table inet allocnet; nft -s list table bridge allocnet";
     let saved = node.sh(tables);
@@ -187,15 +173,9 @@ fn same_bridge_policy_keeps_other_such_bridges_out(role: Role) {
     let (node, open) = nomad_node(role);
     let _peer = node.outside().serve(80, "peer");
     let guarded = |name, subnet| {
-        open.clone()
-            .named(name)
-            .subnets(&[subnet])
-            .with(json!({"ingressPolicy": "same-bridge"}))
+        open.clone().named(name).subnets(&[subnet]).with(json!({"ingressPolicy": "same-bridge"}))
     };
-    let (red, blue) = (
-        guarded("red", "10.1.0.0/24"),
-        guarded("blue", "10.2.0.0/24"),
-    );
+    let (red, blue) = (guarded("red", "10.1.0.0/24"), guarded("blue", "10.2.0.0/24"));
     let web = node.workload(&red, "web", [tcp(8080, 80)]);
     let neighbour = node.workload(&red, "neighbour", []);
     let stranger = node.workload(&blue, "stranger", []);
@@ -231,8 +211,7 @@ fn iptables_syntax_is_never_ignored(role: Role) {
         ("conditionsV6", json!(["-s", "2001:db8::/32"])),
         ("externalSetMarkChain", json!("KUBE-MARK-MASQ")),
     ] {
-        node.add(&network.clone().with(json!({key: value})), &web)
-            .refused(2, &[key]);
+        node.add(&network.clone().with(json!({key: value})), &web).refused(2, &[key]);
     }
 }
 
@@ -242,12 +221,8 @@ fn iptables_syntax_goes_to_the_original_plugin_where_one_was_kept() {
     let mut network = network.with(json!({"conditionsV4": ["!", "-s", "198.51.100.1"]}));
     let folder = node.disk().join("bin");
     let (bin, reference) = (folder.display(), reference_plugins());
-    node.sh(&format!(
-        "mkdir {bin}; cp {}/portmap {bin}",
-        reference.display()
-    ));
-    node.allocnet(&["install", "--drop-in", "--bin-dir", &bin.to_string()])
-        .ok();
+    node.sh(&format!("mkdir {bin}; cp {}/portmap {bin}", reference.display()));
+    node.allocnet(&["install", "--drop-in", "--bin-dir", &bin.to_string()]).ok();
     network.plugin_folders.push(folder);
 
     let web = node.workload(&network, "web", [tcp(8080, 80)]);

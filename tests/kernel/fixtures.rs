@@ -48,12 +48,7 @@ impl Workload {
 impl Node {
     /// Attaches a new Nomad alloc.
     #[track_caller]
-    pub fn workload<const N: usize>(
-        &self,
-        on: &Network,
-        name: &str,
-        ports: [Value; N],
-    ) -> Workload {
+    pub fn workload<const N: usize>(&self, on: &Network, name: &str, ports: [Value; N]) -> Workload {
         self.attach(on, name, self.sandbox().with_ports(ports))
     }
 
@@ -62,11 +57,7 @@ impl Node {
     pub fn attach(&self, network: &Network, name: &str, sandbox: Sandbox) -> Workload {
         let server = self.inside(&sandbox).serve(80, name);
         let added = self.add(network, &sandbox).success();
-        Workload {
-            sandbox,
-            added,
-            server,
-        }
+        Workload { sandbox, added, server }
     }
 
     /// Ends a workload and its namespace, with no DEL.
@@ -87,9 +78,7 @@ impl Node {
     pub fn lease(&self, sandbox: &Sandbox) -> Value {
         let leases = self.leases();
         let found = leases.iter().find(|lease| lease["id"] == sandbox.id);
-        found
-            .unwrap_or_else(|| panic!("no lease of {} in {leases:#?}", sandbox.id))
-            .clone()
+        found.unwrap_or_else(|| panic!("no lease of {} in {leases:#?}", sandbox.id)).clone()
     }
 
     /// All rules of nftables and iptables.
@@ -130,12 +119,10 @@ impl Node {
 
     /// As `update-alternatives` does, on a copy of its folder that any user may change.
     pub fn use_legacy_iptables(&self) {
-        self.sh(
-            "cp -RP /etc/alternatives /run; mount --bind /run/alternatives /etc/alternatives
+        self.sh("cp -RP /etc/alternatives /run; mount --bind /run/alternatives /etc/alternatives
                  for tool in iptables ip6tables; do for part in '' -save -restore; do
                      ln -sf /usr/sbin/$tool-legacy$part /etc/alternatives/$tool$part
-                 done; done",
-        );
+                 done; done");
         assert_has(&self.sh("iptables --version"), &["legacy"]);
     }
 
@@ -217,9 +204,7 @@ pub fn ip(address: &str) -> IpAddr {
 
 #[track_caller]
 pub fn text(value: &Value) -> &str {
-    value
-        .as_str()
-        .unwrap_or_else(|| panic!("{value} is no text"))
+    value.as_str().unwrap_or_else(|| panic!("{value} is no text"))
 }
 
 /// The sorted IDs in a list of leases.
@@ -238,9 +223,9 @@ pub fn has_flag(link: &Value, flag: &str) -> bool {
 /// Whether `address` stands in `listing` whole, not as the start of a longer one.
 pub fn mentions(listing: &str, address: IpAddr) -> bool {
     let address = address.to_string();
-    listing.match_indices(&address).any(|(at, _)| {
-        !listing[at + address.len()..].starts_with(|next: char| next.is_ascii_hexdigit())
-    })
+    listing
+        .match_indices(&address)
+        .any(|(at, _)| !listing[at + address.len()..].starts_with(|next: char| next.is_ascii_hexdigit()))
 }
 
 #[track_caller]

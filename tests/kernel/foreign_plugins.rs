@@ -56,12 +56,9 @@ fn our_firewall_and_portmap_follow_the_reference_ptp() {
     let node = Node::boot();
     node.sh("iptables -P FORWARD DROP");
     let ipam = json!({"type": "host-local", "subnet": SUBNET_V4, "routes": [{"dst": "0.0.0.0/0"}]});
-    let network = single_plugin(
-        Role::DropIn,
-        json!({"type": "ptp", "ipMasq": true, "ipam": ipam}),
-    )
-    .then(json!({"type": "firewall"}))
-    .then(json!({"type": "portmap", "capabilities": {"portMappings": true}}));
+    let network = single_plugin(Role::DropIn, json!({"type": "ptp", "ipMasq": true, "ipam": ipam}))
+        .then(json!({"type": "firewall"}))
+        .then(json!({"type": "portmap", "capabilities": {"portMappings": true}}));
     let _peer = node.outside().serve(80, "peer");
     let web = node.workload(&network, "web", [tcp(8080, 80)]);
     let lost = node.workload(&network, "lost", [tcp(8081, 80)]);
@@ -92,10 +89,7 @@ fn tuning_and_bandwidth_follow_our_bridge(role: Role) {
     node.gc();
 
     let eth0 = node.inside(&web).link("eth0");
-    assert_eq!(
-        (&eth0["mtu"], text(&eth0["address"])),
-        (&json!(1300), "02:00:00:00:00:09")
-    );
+    assert_eq!((&eth0["mtu"], text(&eth0["address"])), (&json!(1300), "02:00:00:00:00:09"));
     assert_eq!(node.host().link(&web.veth())["qdisc"], "tbf");
     assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "web");
     node.del(&network, &web).ok();
@@ -123,16 +117,13 @@ fn static_addresses_are_delegated(role: Role) {
 
 fn dhcp_addresses_are_delegated(role: Role) {
     let node = Node::boot();
-    node.sh(
-        "ip link add nomad up type bridge; ip address add 10.9.0.1/24 dev nomad; touch /run/leases",
-    );
+    node.sh("ip link add nomad up type bridge; ip address add 10.9.0.1/24 dev nomad; touch /run/leases");
     node.write(
         "/run/udhcpd.conf",
         "interface nomad\nstart 10.9.0.50\nend 10.9.0.50\nlease_file /run/leases\n\
          option subnet 255.255.255.0\noption router 10.9.0.1\n",
     );
-    let _server =
-        node.spawn(command("busybox").args(["udhcpd", "-f", "-a", "1", "/run/udhcpd.conf"]));
+    let _server = node.spawn(command("busybox").args(["udhcpd", "-f", "-a", "1", "/run/udhcpd.conf"]));
     let _client = node.spawn(command(reference_plugins().join("dhcp")).arg("daemon"));
     wait_until("both DHCP daemons listen", || {
         node.exists("/run/cni/dhcp.sock") && node.sh("ss -uln").contains(":67 ")
@@ -163,8 +154,7 @@ fn a_delegated_ipam_hears_every_verb_and_its_errors_pass_through(role: Role) {
     assert_eq!(node.read("/run/verbs"), "ADD\nCHECK\nDEL\n");
 
     node.write("/run/exhausted", "");
-    node.add(&network, &web)
-        .refused(123, &["site pool is empty"]);
+    node.add(&network, &web).refused(123, &["site pool is empty"]);
     node.assert_empty();
 }
 
@@ -179,10 +169,7 @@ fn cnitool_adds_checks_and_deletes(role: Role) {
             .args([verb, "nomad", &web.path])
             .env("NETCONFPATH", "/run/net.d")
             .env("CNI_PATH", node.allocnet_plugins())
-            .env(
-                "CAP_ARGS",
-                json!({"portMappings": [tcp(8080, 80)]}).to_string(),
-            );
+            .env("CAP_ARGS", json!({"portMappings": [tcp(8080, 80)]}).to_string());
         node.run(&mut cnitool)
     };
 

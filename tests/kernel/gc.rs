@@ -19,33 +19,14 @@ fn gc_frees_the_dead_and_says_why(role: Role) {
     node.outside().udp(HOST_V4, 8080);
     let (dead, addresses) = node.lose(dead);
 
-    let state = || {
-        (
-            node.claims(),
-            node.list(RECORDS),
-            node.sh("nft -s list ruleset"),
-        )
-    };
+    let state = || (node.claims(), node.list(RECORDS), node.sh("nft -s list ruleset"));
     let before = state();
-    let plan = node
-        .allocnet(&["gc", "--dry-run", "--json"])
-        .success()
-        .json();
-    assert_eq!(
-        (&plan["dry_run"], ids(&plan["freed"])),
-        (&json!(true), vec![&*dead.id])
-    );
+    let plan = node.allocnet(&["gc", "--dry-run", "--json"]).success().json();
+    assert_eq!((&plan["dry_run"], ids(&plan["freed"])), (&json!(true), vec![&*dead.id]));
     assert_eq!(state(), before);
 
     let report = node.allocnet(&["gc"]).success().stdout;
-    assert_has(
-        &report,
-        &[
-            &dead.id,
-            &addresses[0].to_string(),
-            text(&plan["freed"][0]["reason"]),
-        ],
-    );
+    assert_has(&report, &[&dead.id, &addresses[0].to_string(), text(&plan["freed"][0]["reason"])]);
     node.assert_no_trace(&dead, &addresses);
     assert_has(&node.events(), &["freed"]);
     assert_eq!(node.outside().tcp(HOST_V4, 8081).name, "live");
@@ -59,9 +40,7 @@ fn gc_frees_the_dead_and_says_why(role: Role) {
 
 fn gc_cleans_up_after_a_failed_del_on_any_network(role: Role) {
     let node = Node::boot();
-    let network = Network::nomad(role)
-        .named("apps")
-        .with(json!({"macspoofchk": true}));
+    let network = Network::nomad(role).named("apps").with(json!({"macspoofchk": true}));
     let web = node.workload(&network, "web", [tcp(8080, 80)]);
     let mut failing = network.then(json!({"type": "fails"}));
     node.stub_plugin(&mut failing, "fails", "exit 1");
@@ -108,14 +87,8 @@ fn leases_lists_each_attachment_with_its_state(role: Role) {
     let (dead, _) = node.lose(node.workload(&network, "dead", []));
 
     let lease = node.lease(&live);
-    assert_eq!(
-        (text(&lease["network"]), text(&lease["ifname"])),
-        ("nomad", "eth0")
-    );
-    assert_eq!(
-        lease["addresses"],
-        json!(["172.26.64.2/20", "fd00:a110:c8::2/64"])
-    );
+    assert_eq!((text(&lease["network"]), text(&lease["ifname"])), ("nomad", "eth0"));
+    assert_eq!(lease["addresses"], json!(["172.26.64.2/20", "fd00:a110:c8::2/64"]));
     assert_eq!(
         lease["ports"],
         json!([{"protocol": "tcp", "host_ip": HOST_V4, "host_port": 8080,
@@ -147,10 +120,7 @@ fn the_state_folder_can_be_moved() {
     let moved = ("ALLOCNET_STATE_DIR", "/var/lib/elsewhere");
     let mut add = node.plugin_command(&network, "allocnet", "ADD", &web);
     let stdin = first_stdin(&network, &web).to_string();
-    node.spawn(add.envs([moved]))
-        .feed(stdin.as_bytes())
-        .finish()
-        .ok();
+    node.spawn(add.envs([moved])).feed(stdin.as_bytes()).finish().ok();
     node.destroy(&web);
 
     let gc = node.run(command(allocnet_bin()).args(["gc", "--json"]).envs([moved]));

@@ -23,18 +23,13 @@ fn collect(node: &Node, network: &Network, list: Option<(&str, &[&str])>) {
         for unset in ["CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME", "CNI_ARGS"] {
             gc.env_remove(unset);
         }
-        node.spawn(&mut gc)
-            .feed(stdin.to_string().as_bytes())
-            .finish()
-            .ok();
+        node.spawn(&mut gc).feed(stdin.to_string().as_bytes()).finish().ok();
     }
 }
 
 fn only_unlisted_attachments_of_that_network_go(role: Role) {
     let (node, network) = nomad_node(role);
-    let other = Network::nomad(role)
-        .named("other")
-        .subnets(&["10.9.0.0/24"]);
+    let other = Network::nomad(role).named("other").subnets(&["10.9.0.0/24"]);
     let elsewhere = node.workload(&other, "elsewhere", []);
     let listed = node.workload(&network, "listed", [tcp(8081, 80)]);
 
@@ -47,10 +42,7 @@ fn only_unlisted_attachments_of_that_network_go(role: Role) {
 
     assert_eq!(node.outside().tcp(HOST_V4, 8081).name, "listed");
     assert_eq!(node.host().tcp(elsewhere.ipv4(), 80).name, "elsewhere");
-    assert_eq!(
-        node.list(CLAIMS),
-        ["172.26.64.2", "last_reserved_ip.0", "lock"]
-    );
+    assert_eq!(node.list(CLAIMS), ["172.26.64.2", "last_reserved_ip.0", "lock"]);
 }
 
 fn no_list_means_only_the_dead(role: Role) {

@@ -34,6 +34,5 @@ fn a_reboot_keeps_the_disk_and_nothing_else() {
     assert!(node.veths().is_empty() && !node.exists(&web.path));
     assert_ne!(node.read("/proc/sys/kernel/random/boot_id"), boot_id);
     node.create(&web);
-    node.add(&network, &web)
-        .refused(999, &["duplicate allocation"]);
+    node.add(&network, &web).refused(999, &["duplicate allocation"]);
 }

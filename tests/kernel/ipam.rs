@@ -31,18 +31,11 @@ fn each_range_set_gives_one_address_within_its_bounds(role: Role) {
     let first = node.workload(&network, "first", []);
     let second = node.workload(&network, "second", []);
 
-    assert_eq!(
-        first.added.addresses(),
-        ["10.9.0.8", "fd00:9::ffff:ffff:ffff:fff0"].map(ip)
-    );
-    assert_eq!(
-        second.added.addresses(),
-        ["10.9.1.2", "fd00:9::ffff:ffff:ffff:fff1"].map(ip)
-    );
+    assert_eq!(first.added.addresses(), ["10.9.0.8", "fd00:9::ffff:ffff:ffff:fff0"].map(ip));
+    assert_eq!(second.added.addresses(), ["10.9.1.2", "fd00:9::ffff:ffff:ffff:fff1"].map(ip));
     assert_eq!(node.host().tcp(first.ipv4(), 80).client, ip("10.9.0.7"));
     assert_eq!(node.host().tcp(second.ipv4(), 80).client, ip("10.9.1.1"));
-    node.add(&network, &node.sandbox())
-        .refused(100, &["10.9.0."]);
+    node.add(&network, &node.sandbox()).refused(100, &["10.9.0."]);
     assert_eq!(node.claims().len(), 4);
 }
 
@@ -51,10 +44,7 @@ fn a_freed_address_is_reused_last(role: Role) {
     let network = Network::nomad(role).subnets(&["10.9.0.0/29"]);
     for host in [2, 3, 4, 5, 6, 2] {
         let web = node.sandbox();
-        assert_eq!(
-            node.add(&network, &web).ipv4(),
-            ip(&format!("10.9.0.{host}"))
-        );
+        assert_eq!(node.add(&network, &web).ipv4(), ip(&format!("10.9.0.{host}")));
         node.del(&network, &web).ok();
     }
 }
@@ -104,10 +94,7 @@ fn the_runtime_can_supply_ranges_and_addresses(role: Role) {
     let web = web.with_capability("ipRanges", json!([[{"subnet": "10.9.0.0/24"}]]));
     let web = web.with_capability("ips", json!(["172.26.64.77/32"]));
 
-    assert_eq!(
-        node.add(&network, &web).addresses(),
-        ["10.9.0.2", "172.26.64.77"].map(ip)
-    );
+    assert_eq!(node.add(&network, &web).addresses(), ["10.9.0.2", "172.26.64.77"].map(ip));
 
     let claim = format!("{}\r\neth0", web.id);
     assert_eq!(node.read("/run/own/nomad/172.26.64.77"), claim);
@@ -115,8 +102,7 @@ fn the_runtime_can_supply_ranges_and_addresses(role: Role) {
 }
 
 fn wanting(node: &Node, address: &str) -> Sandbox {
-    node.sandbox()
-        .with_args(&format!("IgnoreUnknown=true;IP={address}"))
+    node.sandbox().with_args(&format!("IgnoreUnknown=true;IP={address}"))
 }
 
 fn a_requested_address_is_never_taken_from_a_live_holder(role: Role) {
@@ -124,8 +110,7 @@ fn a_requested_address_is_never_taken_from_a_live_holder(role: Role) {
     let holder = node.attach(&network, "holder", wanting(&node, "172.26.64.50"));
     let rival = wanting(&node, "172.26.64.50");
 
-    node.add(&network, &rival)
-        .refused(100, &["172.26.64.50", &holder.id]);
+    node.add(&network, &rival).refused(100, &["172.26.64.50", &holder.id]);
     assert_eq!(node.host().tcp(ip("172.26.64.50"), 80).name, "holder");
 
     let (holder, _) = node.lose(holder);
@@ -153,8 +138,7 @@ fn a_request_outside_the_range_is_refused_by_name(role: Role) {
     let network = Network::nomad(role).with_ipam(json!({"ranges": [[range]]}));
 
     for address in ["172.26.64.50", "10.0.0.2", GATEWAY_V4] {
-        node.add(&network, &wanting(&node, address))
-            .refused(4, &["CNI_ARGS", address]);
+        node.add(&network, &wanting(&node, address)).refused(4, &["CNI_ARGS", address]);
     }
     node.assert_empty();
 }
@@ -165,8 +149,7 @@ fn a_full_pool_reclaims_the_dead_before_it_refuses(role: Role) {
     let holder = node.workload(&network, "holder", [tcp(8080, 80)]);
     let newcomer = node.sandbox();
 
-    node.add(&network, &newcomer)
-        .refused(100, &["nomad", "10.9.0."]);
+    node.add(&network, &newcomer).refused(100, &["nomad", "10.9.0."]);
     assert_has(&node.events(), &["refused", &newcomer.id]);
 
     let (holder, addresses) = node.lose(holder);
@@ -194,9 +177,7 @@ fn a_pool_is_shared_with_the_reference_plugin(role: Role) {
     node.add(&ours, &node.sandbox()).ok();
 
     let networks = [&ours, &theirs].repeat(6);
-    let mut addresses = at_once(&networks, |network| {
-        node.add(network, &node.sandbox()).ipv4()
-    });
+    let mut addresses = at_once(&networks, |network| node.add(network, &node.sandbox()).ipv4());
 
     addresses.sort_unstable();
     addresses.dedup();
@@ -216,8 +197,7 @@ fn add_waits_for_the_pool_lock(role: Role) {
     let add = node.spawn(&mut add).feed(stdin.to_string().as_bytes());
 
     wait_until("ADD has the lock file open", || {
-        node.sh(&format!("ls -l /proc/{}/fd || true", add.pid()))
-            .contains(&path)
+        node.sh(&format!("ls -l /proc/{}/fd || true", add.pid())).contains(&path)
     });
     assert!(add.is_running() && node.claims().is_empty());
     lock.unlock().unwrap();

@@ -40,23 +40,14 @@ fn port_state(node: &Node, sandbox: &Sandbox) -> Value {
 
 fn a_live_holder_is_named_and_left_untouched(role: Role) {
     let (node, network) = nomad_node(role);
-    let other = Network::nomad(role)
-        .named("other")
-        .subnets(&["10.9.0.0/24"]);
+    let other = Network::nomad(role).named("other").subnets(&["10.9.0.0/24"]);
     let holder = container(&node, "registry", on(HOST_V4, tcp(PORT, 80)));
-    let _holder = node.attach(
-        &network,
-        "holder",
-        holder.with_args("IgnoreUnknown=1;NOMAD_JOB_ID=shop"),
-    );
+    let _holder = node.attach(&network, "holder", holder.with_args("IgnoreUnknown=1;NOMAD_JOB_ID=shop"));
 
     for network in [&network, &other] {
-        let rival = node
-            .sandbox()
-            .with_ports([tcp(8080, 80), on(HOST_V4, tcp(PORT, 80))]);
+        let rival = node.sandbox().with_ports([tcp(8080, 80), on(HOST_V4, tcp(PORT, 80))]);
         let _server = node.inside(&rival).serve(80, "rival");
-        node.add(network, &rival)
-            .refused(101, &["tcp", "5000", "192.0.2.10", "registry", "shop"]);
+        node.add(network, &rival).refused(101, &["tcp", "5000", "192.0.2.10", "registry", "shop"]);
         node.outside().no_tcp(HOST_V4, 8080);
         node.del(network, &rival).ok();
         assert_eq!(answerer(&node), "holder");
@@ -66,19 +57,14 @@ fn a_live_holder_is_named_and_left_untouched(role: Role) {
 fn overlapping_addresses_collide(role: Role) {
     let (node, network) = dual_stack_node(role);
     let _everywhere = node.attach(&network, "a", container(&node, "everywhere", tcp(5000, 80)));
-    let _bound = node.attach(
-        &network,
-        "b",
-        container(&node, "bound", on(HOST_V6, tcp(5001, 80))),
-    );
+    let _bound = node.attach(&network, "b", container(&node, "bound", on(HOST_V6, tcp(5001, 80))));
 
     for (mapping, holder) in [
         (on(HOST_V4, tcp(5000, 80)), "everywhere"),
         (on(ip("::"), tcp(5000, 80)), "everywhere"),
         (tcp(5001, 80), "bound"),
     ] {
-        node.add(&network, &node.sandbox().with_ports([mapping]))
-            .refused(101, &[holder]);
+        node.add(&network, &node.sandbox().with_ports([mapping])).refused(101, &[holder]);
     }
     let _other_family = node.workload(&network, "c", [on(ip("0.0.0.0"), tcp(5001, 80))]);
     assert_eq!(node.outside().tcp(HOST_V4, 5001).name, "c");
@@ -126,10 +112,7 @@ fn a_redeploy_waits_and_takes_over_at_the_old_del(role: Role) {
     assert_has(&new.added.stderr, &["5000", &old.id]);
     assert_eq!(answerer(&node), "old");
     assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "new");
-    assert_eq!(
-        [port_state(&node, &old), port_state(&node, &new)],
-        ["holding", "waiting"]
-    );
+    assert_eq!([port_state(&node, &old), port_state(&node, &new)], ["holding", "waiting"]);
     assert_has(&node.allocnet(&["leases"]).success().stdout, &["waiting"]);
 
     node.del(&network, &old).ok();
@@ -141,8 +124,7 @@ fn a_redeploy_waits_and_takes_over_at_the_old_del(role: Role) {
 
 fn claimants_take_over_in_order_when_gc_frees_the_holder(role: Role) {
     let (node, network) = nomad_node(role);
-    let line =
-        ["first", "second", "third"].map(|name| (name, running_alloc(&node, &network, name)));
+    let line = ["first", "second", "third"].map(|name| (name, running_alloc(&node, &network, name)));
 
     for (name, (holder, task)) in line {
         assert_eq!(answerer(&node), name);
@@ -192,13 +174,9 @@ fn concurrent_adds_leave_exactly_one_holder(role: Role) {
     let (node, network) = nomad_node(role);
     // Half of them overlap the others without having the same key in the kernel.
     let mappings = [tcp(PORT, 80), on(HOST_V4, tcp(PORT, 80))];
-    let rivals: Vec<_> = (0..10)
-        .map(|n| container(&node, &format!("rival-{n}"), mappings[n % 2].clone()))
-        .collect();
-    let _servers: Vec<_> = rivals
-        .iter()
-        .map(|r| node.inside(r).serve(80, &r.id))
-        .collect();
+    let rivals: Vec<_> =
+        (0..10).map(|n| container(&node, &format!("rival-{n}"), mappings[n % 2].clone())).collect();
+    let _servers: Vec<_> = rivals.iter().map(|r| node.inside(r).serve(80, &r.id)).collect();
 
     let outcomes = at_once(&rivals, |rival| node.add(&network, rival));
 
@@ -233,21 +211,15 @@ fn host_listener(node: &Node, socket: impl Into<std::os::fd::OwnedFd>) -> Proces
 fn a_host_process_is_named_when_its_port_is_refused(role: Role) {
     let (node, network) = nomad_node(role);
     node.write(SETTINGS, "[networks.nomad]\nonPortInUse = \"refuse\"\n");
-    let stream = node
-        .enter(|| std::net::TcpListener::bind("[::]:5000"))
-        .unwrap();
-    let datagram = node
-        .enter(|| std::net::UdpSocket::bind("192.0.2.10:5001"))
-        .unwrap();
+    let stream = node.enter(|| std::net::TcpListener::bind("[::]:5000")).unwrap();
+    let datagram = node.enter(|| std::net::UdpSocket::bind("192.0.2.10:5001")).unwrap();
 
-    for (daemon, mapping) in [
-        (host_listener(&node, stream), tcp(5000, 80)),
-        (host_listener(&node, datagram), udp(5001, 80)),
-    ] {
+    for (daemon, mapping) in
+        [(host_listener(&node, stream), tcp(5000, 80)), (host_listener(&node, datagram), udp(5001, 80))]
+    {
         let (port, pid) = (mapping["hostPort"].to_string(), daemon.pid().to_string());
         let web = node.sandbox().with_ports([mapping.clone()]);
-        node.add(&network, &web)
-            .refused(101, &[text(&mapping["protocol"]), &port, "sleep", &pid]);
+        node.add(&network, &web).refused(101, &[text(&mapping["protocol"]), &port, "sleep", &pid]);
     }
 }
 
@@ -266,15 +238,11 @@ fn a_port_in_use_is_refused_natively_and_warned_of_as_a_drop_in() {
     let (node, native) = nomad_node(Role::Native);
     let _daemon = node.host().serve(PORT, "daemon");
 
-    node.add(&native, &node.sandbox().with_ports([tcp(PORT, 80)]))
-        .refused(101, &["onPortInUse"]);
+    node.add(&native, &node.sandbox().with_ports([tcp(PORT, 80)])).refused(101, &["onPortInUse"]);
     node.assert_empty();
     assert_eq!(answerer(&node), "daemon");
 
-    for network in [
-        native.with(json!({"onPortInUse": "warn"})),
-        Network::nomad(Role::DropIn),
-    ] {
+    for network in [native.with(json!({"onPortInUse": "warn"})), Network::nomad(Role::DropIn)] {
         let web = node.workload(&network, "web", [tcp(PORT, 80)]);
         assert_has(&web.added.stderr, &["5000"]);
         assert_eq!(answerer(&node), "web");

@@ -28,14 +28,7 @@ fn a_port_answers_the_outside_and_the_host(role: Role) {
         assert_eq!(node.outside().udp(host, 8080).client, client);
         assert_eq!(node.outside().tcp(host, 8080).client, client);
     }
-    for host in [
-        HOST_V4,
-        HOST_V6,
-        SECOND_HOST_V4,
-        SECOND_HOST_V6,
-        LOCALHOST,
-        ip(GATEWAY_V4),
-    ] {
+    for host in [HOST_V4, HOST_V6, SECOND_HOST_V4, SECOND_HOST_V6, LOCALHOST, ip(GATEWAY_V4)] {
         assert_eq!(node.host().udp(host, 8080).name, "web");
         assert_eq!(node.host().tcp(host, 8080).name, "web");
     }
@@ -44,16 +37,13 @@ fn a_port_answers_the_outside_and_the_host(role: Role) {
 fn neighbours_and_itself(role: Role, bridge_netfilter: &str) {
     let (node, network) = dual_stack_node(role);
     let network = network.with(json!({"hairpinMode": true}));
-    let switches =
-        ["iptables", "ip6tables"].map(|t| format!("/proc/sys/net/bridge/bridge-nf-call-{t}"));
+    let switches = ["iptables", "ip6tables"].map(|t| format!("/proc/sys/net/bridge/bridge-nf-call-{t}"));
     // Without the module there are no switches, and bridged packets skip netfilter.
     let switches: Vec<_> = switches.iter().filter(|path| node.exists(path)).collect();
     for switch in &switches {
         node.write(switch, bridge_netfilter);
     }
-    let elsewhere = Network::nomad(role)
-        .named("other")
-        .subnets(&["10.9.0.0/24", "fd00:9::/64"]);
+    let elsewhere = Network::nomad(role).named("other").subnets(&["10.9.0.0/24", "fd00:9::/64"]);
     let web = node.workload(&network, "web", [tcp(8080, 80), udp(8080, 80)]);
     let neighbour = node.workload(&network, "neighbour", []);
     let stranger = node.workload(&elsewhere, "stranger", []);
@@ -64,10 +54,7 @@ fn neighbours_and_itself(role: Role, bridge_netfilter: &str) {
             assert_eq!(node.inside(client).tcp(host, 8080).name, "web");
         }
     }
-    assert_eq!(
-        node.inside(&neighbour).tcp(web.ipv4(), 80).client,
-        neighbour.ipv4()
-    );
+    assert_eq!(node.inside(&neighbour).tcp(web.ipv4(), 80).client, neighbour.ipv4());
     for switch in switches {
         assert_eq!(node.read(switch).trim(), bridge_netfilter);
     }
@@ -83,9 +70,8 @@ fn a_port_answers_neighbours_and_itself_without_bridge_netfilter(role: Role) {
 
 fn hairpin_can_be_turned_on_without_a_reboot(role: Role) {
     let (node, network) = nomad_node(role);
-    let hairpin = |web: &Workload| {
-        node.host().link(&web.veth())["linkinfo"]["info_slave_data"]["hairpin"].clone()
-    };
+    let hairpin =
+        |web: &Workload| node.host().link(&web.veth())["linkinfo"]["info_slave_data"]["hairpin"].clone();
     let before = node.workload(&network, "before", [tcp(8080, 80)]);
     assert_eq!(hairpin(&before), false);
 
@@ -101,17 +87,9 @@ fn hairpin_can_be_turned_on_without_a_reboot(role: Role) {
 
 fn protocols_are_mapped_separately(role: Role) {
     let (node, network) = nomad_node(role);
-    let _stream = node.attach(
-        &network,
-        "stream",
-        node.sandbox_named("a").with_ports([tcp(53, 80)]),
-    );
+    let _stream = node.attach(&network, "stream", node.sandbox_named("a").with_ports([tcp(53, 80)]));
     node.outside().no_udp(HOST_V4, 53);
-    let _datagram = node.attach(
-        &network,
-        "datagram",
-        node.sandbox_named("b").with_ports([udp(53, 80)]),
-    );
+    let _datagram = node.attach(&network, "datagram", node.sandbox_named("b").with_ports([udp(53, 80)]));
 
     assert_eq!(node.outside().tcp(HOST_V4, 53).name, "stream");
     assert_eq!(node.outside().udp(HOST_V4, 53).name, "datagram");
@@ -120,17 +98,9 @@ fn protocols_are_mapped_separately(role: Role) {
 /// An SCTP INIT, which conntrack takes for a new association.
 fn sctp_init(port: u16) -> Vec<u8> {
     let chunk = [1, 0, 0, 20, 0, 0, 0, 7, 0, 1, 0, 0, 0, 1, 0, 1, 0, 0, 0, 1];
-    let mut packet = [
-        &5000_u16.to_be_bytes()[..],
-        &port.to_be_bytes(),
-        &[0; 8],
-        &chunk,
-    ]
-    .concat();
+    let mut packet = [&5000_u16.to_be_bytes()[..], &port.to_be_bytes(), &[0; 8], &chunk].concat();
     let crc32c = !packet.iter().fold(!0_u32, |crc, &byte| {
-        (0..8).fold(crc ^ u32::from(byte), |crc, _| {
-            (crc >> 1) ^ (0x82f6_3b78 * (crc & 1))
-        })
+        (0..8).fold(crc ^ u32::from(byte), |crc, _| (crc >> 1) ^ (0x82f6_3b78 * (crc & 1)))
     });
     packet[8..12].copy_from_slice(&crc32c.to_le_bytes());
     packet
@@ -154,12 +124,9 @@ fn sctp_is_mapped(role: Role) {
 
 fn mappings_are_read_as_nomad_spells_them(role: Role) {
     let (node, network) = nomad_node(role);
-    let spelled = |protocol| json!({"HostPort": 8080, "ContainerPort": 80, "Protocol": protocol, "HostIP": ""});
-    let _web = node.workload(
-        &network,
-        "web",
-        [spelled("tcp"), spelled("UDP"), spelled("tcp")],
-    );
+    let spelled =
+        |protocol| json!({"HostPort": 8080, "ContainerPort": 80, "Protocol": protocol, "HostIP": ""});
+    let _web = node.workload(&network, "web", [spelled("tcp"), spelled("UDP"), spelled("tcp")]);
 
     assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "web");
     assert_eq!(node.outside().udp(HOST_V4, 8080).name, "web");
@@ -182,11 +149,7 @@ fn only_traffic_addressed_to_the_host_is_translated(role: Role) {
 fn masq_all_hides_every_client(role: Role) {
     let (node, network) = dual_stack_node(role);
     let _plain = node.workload(&network, "plain", [tcp(8081, 80)]);
-    let _web = node.workload(
-        &network.with(json!({"masqAll": true})),
-        "web",
-        [tcp(8080, 80)],
-    );
+    let _web = node.workload(&network.with(json!({"masqAll": true})), "web", [tcp(8080, 80)]);
 
     assert_eq!(node.outside().tcp(HOST_V4, 8080).client, ip(GATEWAY_V4));
     assert_eq!(node.outside().tcp(HOST_V6, 8080).client, ip(GATEWAY_V6));
@@ -195,17 +158,10 @@ fn masq_all_hides_every_client(role: Role) {
 
 fn without_snat_localhost_is_not_routed(role: Role) {
     let (node, network) = nomad_node(role);
-    let _web = node.workload(
-        &network.with(json!({"snat": false})),
-        "web",
-        [tcp(8080, 80)],
-    );
+    let _web = node.workload(&network.with(json!({"snat": false})), "web", [tcp(8080, 80)]);
 
     assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "web");
-    assert_eq!(
-        node.read("/proc/sys/net/ipv4/conf/nomad/route_localnet"),
-        "0\n"
-    );
+    assert_eq!(node.read("/proc/sys/net/ipv4/conf/nomad/route_localnet"), "0\n");
 }
 
 fn the_hosts_loopback_services_stay_out_of_reach(role: Role) {

@@ -26,11 +26,7 @@ fn add_in_the_same_sandbox_changes_nothing(role: Role) {
     let _task = node.start_task(&web);
     let state = || {
         let index = node.inside(&web).link("eth0")["ifindex"].clone();
-        (
-            index,
-            node.claims(),
-            node.sh("nft --stateless list ruleset"),
-        )
+        (index, node.claims(), node.sh("nft --stateless list ruleset"))
     };
     let before = state();
 
@@ -43,8 +39,7 @@ fn add_in_the_same_sandbox_changes_nothing(role: Role) {
 fn add_finishes_a_half_built_sandbox(role: Role) {
     let (node, network) = dual_stack_node(role);
     let web = node.workload(&network, "web", [tcp(8080, 80)]);
-    node.inside(&web)
-        .sh("ip address flush eth0; ip link set eth0 down; ip link set lo down");
+    node.inside(&web).sh("ip address flush eth0; ip link set eth0 down; ip link set lo down");
     node.sh(&format!("ip link set {} nomaster down", web.veth()));
 
     assert_eq!(node.add(&network, &web).addresses(), web.added.addresses());
@@ -58,11 +53,7 @@ fn add_finishes_a_half_built_sandbox(role: Role) {
 fn add_after_a_later_plugin_failed_succeeds(role: Role) {
     let (node, network) = nomad_node(role);
     let mut failing = network.clone().then(json!({"type": "fails"}));
-    node.stub_plugin(
-        &mut failing,
-        "fails",
-        r#"echo '{"code":999,"msg":"no"}'; exit 1"#,
-    );
+    node.stub_plugin(&mut failing, "fails", r#"echo '{"code":999,"msg":"no"}'; exit 1"#);
     let web = node.sandbox().with_ports([tcp(8080, 80)]);
     node.add(&failing, &web).refused(999, &[]);
 
@@ -76,8 +67,7 @@ fn add_after_a_later_plugin_failed_succeeds(role: Role) {
 /// Three allocs come back in reverse order, so that a fresh pool would mix their addresses up.
 fn allocs_return(role: Role, after_boot: impl Fn(&Node)) {
     let (mut node, network) = dual_stack_node(role);
-    let before =
-        [8080, 8081, 8082].map(|port| (port, node.workload(&network, "old", [tcp(port, 80)])));
+    let before = [8080, 8081, 8082].map(|port| (port, node.workload(&network, "old", [tcp(port, 80)])));
     let _task = node.start_task(&before[0].1);
     node.reboot();
     after_boot(&node);
@@ -166,8 +156,7 @@ fn a_task_in_the_old_namespace_is_named_and_not_cut_off(role: Role) {
     node.unlink(&web);
     node.create(&web);
 
-    node.add(&network, &web)
-        .refused(102, &[&task.pid().to_string(), "sleep"]);
+    node.add(&network, &web).refused(102, &[&task.pid().to_string(), "sleep"]);
     assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "old");
 
     drop(task);
@@ -211,9 +200,7 @@ fn a_torn_record_does_not_stop_an_alloc_from_returning(role: Role) {
 fn start_pause_container(node: &Node, alloc: &Sandbox) -> (Process, Sandbox) {
     let pause = node.spawn(command("unshare").args(["--net", "sleep", "86400"]));
     let folder = format!("/proc/{}", pause.pid());
-    wait_until("the pause container runs", || {
-        node.read(&format!("{folder}/comm")) == "sleep\n"
-    });
+    wait_until("the pause container runs", || node.read(&format!("{folder}/comm")) == "sleep\n");
     (pause, alloc.clone().with_path(&format!("{folder}/ns/net")))
 }
 
@@ -251,10 +238,7 @@ fn gc_finds_all_that_a_killed_add_made() {
         let web = node.sandbox().with_ports([tcp(8080, 80)]);
         let inject = format!("inject=sendto:signal=KILL:when={step}");
         let strace = ["strace", "-o/dev/null", "-e", "trace=sendto", "-e", &inject];
-        let mut add = wrapped(
-            &strace,
-            &node.plugin_command(&network, "allocnet", "ADD", &web),
-        );
+        let mut add = wrapped(&strace, &node.plugin_command(&network, "allocnet", "ADD", &web));
         let stdin = first_stdin(&network, &web).to_string();
         let outcome = node.spawn(&mut add).feed(stdin.as_bytes()).finish();
         node.destroy(&web);

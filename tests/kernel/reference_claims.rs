@@ -24,11 +24,7 @@ fn gc_at_boot_cures_the_duplicate_allocation() {
 #[test]
 fn gc_covers_both_usual_folders_and_those_it_is_given() {
     let node = Node::boot();
-    for (folder, id) in [
-        (CLAIMS, "a"),
-        ("/run/cni/nomad", "b"),
-        ("/var/lib/own/apps", "c"),
-    ] {
+    for (folder, id) in [(CLAIMS, "a"), ("/run/cni/nomad", "b"), ("/var/lib/own/apps", "c")] {
         node.write(&format!("{folder}/10.9.0.2"), format!("{id}\r\neth0"));
         node.write(&format!("{folder}/last_reserved_ip.0"), "10.9.0.2");
         node.write(&format!("{folder}/notes.txt"), "not a claim");
@@ -65,10 +61,7 @@ fn an_old_claim_stays_while_its_address_or_its_sandbox_is_there() {
     node.unlink(&by_process);
     node.sh("rm -r /var/lib/cni/results");
     let by_name = node.sandbox();
-    node.write(
-        &format!("{CLAIMS}/172.26.64.9"),
-        format!("{}\r\neth0", by_name.id),
-    );
+    node.write(&format!("{CLAIMS}/172.26.64.9"), format!("{}\r\neth0", by_name.id));
     let by_cache = Sandbox::named("cached").with_path("/run/netns/other-name");
     node.create(&by_cache);
     node.add(&network, &by_cache).ok();
@@ -107,10 +100,7 @@ fn a_pool_full_of_torn_claims_is_reclaimed_by_add() {
 
     let web = node.workload(&network, "web", []);
 
-    assert_eq!(
-        node.read(&format!("{CLAIMS}/{}", web.ipv4())),
-        format!("{}\r\neth0", web.id)
-    );
+    assert_eq!(node.read(&format!("{CLAIMS}/{}", web.ipv4())), format!("{}\r\neth0", web.id));
 }
 
 #[test]
@@ -129,8 +119,7 @@ fn a_claim_from_just_before_the_boot_needs_no_waiting() {
     node.write(&format!("{CLAIMS}/10.9.0.2"), "before-boot\r\neth0");
     node.sh(&format!("touch -d '-3 seconds' {CLAIMS}/*"));
     // In this time namespace the kernel has been up for under a second.
-    let just_booted =
-        r#"exec unshare --time --fork --boottime="-$(cut -d. -f1 /proc/uptime)" "$@""#;
+    let just_booted = r#"exec unshare --time --fork --boottime="-$(cut -d. -f1 /proc/uptime)" "$@""#;
     let mut gc = command(allocnet_bin());
     gc.args(["gc", "--json"]);
 

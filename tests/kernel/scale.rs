@@ -14,14 +14,9 @@ in_both_roles!(
 fn fifty_first_calls_at_once_all_succeed(role: Role) {
     let (node, network) = dual_stack_node(role);
     let ports: Vec<u16> = (9000..9050).collect();
-    let sandboxes: Vec<_> = ports
-        .iter()
-        .map(|&port| node.sandbox().with_ports([tcp(port, 80)]))
-        .collect();
+    let sandboxes: Vec<_> = ports.iter().map(|&port| node.sandbox().with_ports([tcp(port, 80)])).collect();
 
-    let workloads = at_once(&sandboxes, |sandbox| {
-        node.attach(&network, &sandbox.id, sandbox.clone())
-    });
+    let workloads = at_once(&sandboxes, |sandbox| node.attach(&network, &sandbox.id, sandbox.clone()));
 
     assert_eq!(node.claims().len(), 100);
     for (&port, workload) in ports.iter().zip(&workloads) {
@@ -30,10 +25,7 @@ fn fifty_first_calls_at_once_all_succeed(role: Role) {
     let forwarding = node.sh("iptables -S");
     let mut rules: Vec<_> = forwarding.lines().collect();
     rules.sort_unstable();
-    assert!(
-        rules.is_sorted_by(|a, b| a < b),
-        "a rule is there twice:\n{forwarding}"
-    );
+    assert!(rules.is_sorted_by(|a, b| a < b), "a rule is there twice:\n{forwarding}");
 
     at_once(&sandboxes, |sandbox| node.del(&network, sandbox).ok());
     node.assert_empty();
@@ -61,9 +53,8 @@ fn thousands_of_mappings_work_and_leave(role: Role) {
 fn a_full_bridge_is_named_and_nothing_leaks(role: Role) {
     let (node, network) = nomad_node(role);
     let first = node.workload(&network, "first", []);
-    let pair = |n| {
-        format!("link add a{n} master nomad type veth peer name b{n}\nlink set b{n} master nomad\n")
-    };
+    let pair =
+        |n| format!("link add a{n} master nomad type veth peer name b{n}\nlink set b{n} master nomad\n");
     node.write("/run/ports", (0..511).map(pair).collect::<String>());
     node.sh("ip -batch /run/ports");
     let web = node.sandbox();
@@ -85,10 +76,7 @@ fn the_usual_path_starts_no_program(role: Role) {
     for plugin in network.plugins().to_vec() {
         let kind = text(&plugin["type"]);
         let real = node.allocnet_plugins().join(kind);
-        let trace = format!(
-            "exec strace -f -A -o /run/trace -e trace=execve {}",
-            real.display()
-        );
+        let trace = format!("exec strace -f -A -o /run/trace -e trace=execve {}", real.display());
         node.stub_plugin(&mut network, kind, &trace);
     }
 
@@ -97,11 +85,7 @@ fn the_usual_path_starts_no_program(role: Role) {
     node.del(&network, &web).ok();
 
     let trace = node.read("/run/trace");
-    assert_eq!(
-        trace.matches("execve(").count(),
-        3 * network.plugins().len(),
-        "{trace}"
-    );
+    assert_eq!(trace.matches("execve(").count(), 3 * network.plugins().len(), "{trace}");
     assert_eq!(
         node.sh("cat /proc/[0-9]*/comm | sort -u | grep -vx -e sh -e cat -e sort -e grep || true"),
         ""

@@ -22,24 +22,15 @@ fn attachments() -> [(Network, Sandbox, &'static [&'static str]); 6] {
         "publishOn": ["uplink", "127.0.0.0/8"], "reservedPorts": "22,9000-9002",
     }));
     let mut fixed = Network::nomad(Role::Native).named("fixed");
-    fixed.plugin_mut("bridge")["ipam"] =
-        json!({"type": "static", "addresses": [{"address": "10.8.0.5/24"}]});
+    fixed.plugin_mut("bridge")["ipam"] = json!({"type": "static", "addresses": [{"address": "10.8.0.5/24"}]});
     let mut lan = macvlan_network();
     lan.conflist["name"] = json!("lan");
     let alloc = |id| Sandbox::named(id).with_ports([tcp(8080, 80)]);
     let labels = "NOMAD_NAMESPACE=default;NOMAD_JOB_ID=shop;NOMAD_GROUP_NAME=web;NOMAD_REGION=eu";
     let dns = Sandbox::named("resolver").with_ports([udp(53, 53), on(HOST_V4, tcp(53, 53))]);
     [
-        (
-            nomad.clone(),
-            Sandbox::named(HINTED),
-            &["172.26.64.2", "fd00:a110:c8::2"],
-        ),
-        (
-            nomad.clone(),
-            alloc(WEB).with_args(labels),
-            &["172.26.64.3", "fd00:a110:c8::3"],
-        ),
+        (nomad.clone(), Sandbox::named(HINTED), &["172.26.64.2", "fd00:a110:c8::2"]),
+        (nomad.clone(), alloc(WEB).with_args(labels), &["172.26.64.3", "fd00:a110:c8::3"]),
         (nomad, alloc(WAITING), &["172.26.64.4", "fd00:a110:c8::4"]),
         (apps, dns, &["10.9.0.2"]),
         (fixed, Sandbox::named("delegated"), &["10.8.0.5"]),
@@ -65,17 +56,14 @@ fn written_now() -> Node {
 /// A node that boots with the fixture. git keeps no times, so the claims get theirs back.
 fn restored() -> Node {
     let node = Node::boot();
-    node.enter(|| symlink(reference_plugins(), "/run/plugins"))
-        .unwrap();
+    node.enter(|| symlink(reference_plugins(), "/run/plugins")).unwrap();
     let mut copy = command("cp");
-    node.run(copy.args(["-R", &format!("{FIXTURE}/."), "/var/lib"]))
-        .ok();
+    node.run(copy.args(["-R", &format!("{FIXTURE}/."), "/var/lib"])).ok();
     for name in node.list(RECORDS) {
         let record = read_json(&node, &format!("{RECORDS}/{name}"));
         let (network, _) = name.split_once(':').unwrap();
         for (address, stamp) in record["lease"]["stamps"].as_object().into_iter().flatten() {
-            let claim =
-                node.enter(|| File::open(format!("/var/lib/cni/networks/{network}/{address}")));
+            let claim = node.enter(|| File::open(format!("/var/lib/cni/networks/{network}/{address}")));
             let time = UNIX_EPOCH + Duration::from_millis(stamp.as_u64().unwrap());
             claim.unwrap().set_modified(time).unwrap();
         }
@@ -118,8 +106,7 @@ fn every_stored_field_is_still_written() {
             r#"mkdir -p "$0/cni"; cp -R /var/lib/allocnet "$0"; cp -R /var/lib/cni/networks "$0/cni"
                sed -i 's,"search_path":"[^"]*","search_path":"/run/plugins",' "$0"/*/attachments/*"#,
         );
-        node.run(save.arg(std::path::absolute(folder).unwrap()))
-            .ok();
+        node.run(save.arg(std::path::absolute(folder).unwrap())).ok();
     }
     let (stored, written) = (fields(&restored()), fields(&node));
     assert!(stored.len() > 100, "the fixture is missing: {stored:#?}");
@@ -141,10 +128,7 @@ fn every_lease_and_event_is_read() {
     assert_eq!(web["job"], "shop");
     assert_eq!(web["ports"][0]["host_port"], 8080);
     let history = node.allocnet(&["history", "--json"]).success().json();
-    assert_eq!(
-        history.as_array().unwrap().len(),
-        node.events().lines().count()
-    );
+    assert_eq!(history.as_array().unwrap().len(), node.events().lines().count());
 }
 
 #[test]

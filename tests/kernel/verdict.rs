@@ -21,28 +21,13 @@ const OTHER_PID_NAMESPACE: &[&str] = &[
 ];
 const OTHER_NET_NAMESPACE: &[&str] = &["unshare", "--net"];
 const PRIVATE_MOUNTS: &[&str] = &["unshare", "--mount"];
-const HIDDEN_SANDBOXES: &[&str] = &[
-    "unshare",
-    "--mount",
-    "sh",
-    "-ec",
-    r#"mount -t tmpfs none /run/netns; exec "$@""#,
-    "sh",
-];
-const HIDDEN_PROC: &[&str] = &[
-    "unshare",
-    "--mount",
-    "sh",
-    "-ec",
-    r#"mount -t tmpfs none /proc; exec "$@""#,
-    "sh",
-];
+const HIDDEN_SANDBOXES: &[&str] =
+    &["unshare", "--mount", "sh", "-ec", r#"mount -t tmpfs none /run/netns; exec "$@""#, "sh"];
+const HIDDEN_PROC: &[&str] =
+    &["unshare", "--mount", "sh", "-ec", r#"mount -t tmpfs none /proc; exec "$@""#, "sh"];
 
 fn gc_under(node: &Node, wrapper: &[&str]) -> Outcome {
-    node.run(&mut wrapped(
-        wrapper,
-        command(allocnet_bin()).args(["gc", "--json"]),
-    ))
+    node.run(&mut wrapped(wrapper, command(allocnet_bin()).args(["gc", "--json"])))
 }
 
 #[track_caller]
@@ -125,11 +110,7 @@ fn blind_gc_frees_nothing(wrapper: &[&str]) -> Outcome {
 
     let gc = gc_under(&node, wrapper);
 
-    assert_eq!(
-        (node.list(RECORDS).len(), node.claims().len()),
-        (3, 3),
-        "{gc:#?}"
-    );
+    assert_eq!((node.list(RECORDS).len(), node.claims().len()), (3, 3), "{gc:#?}");
     assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "web");
     gc
 }

@@ -38,26 +38,15 @@ fn port_vlans(node: &Node, web: &Workload) -> Vec<String> {
         let native = vlan["flags"].to_string().contains("PVID");
         format!("{}{}", vlan["vlan"], if native { "*" } else { "" })
     };
-    ports[0]["vlans"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(describe)
-        .collect()
+    ports[0]["vlans"].as_array().unwrap().iter().map(describe).collect()
 }
 
 fn vlans_part_neighbours_and_each_has_its_gateway(role: Role) {
     let on_vlan = |name, vlan, subnet| {
         let keys = json!({"bridge": "nomad", "vlan": vlan});
-        Network::nomad(role)
-            .named(name)
-            .subnets(&[subnet])
-            .with(keys)
+        Network::nomad(role).named(name).subnets(&[subnet]).with(keys)
     };
-    let (red, blue) = (
-        on_vlan("red", 10, "10.1.0.0/24"),
-        on_vlan("blue", 20, "10.2.0.0/24"),
-    );
+    let (red, blue) = (on_vlan("red", 10, "10.1.0.0/24"), on_vlan("blue", 20, "10.2.0.0/24"));
     let Some(node) = vlan_node(&red) else { return };
     let _peer = node.outside().serve(80, "peer");
     let web = node.workload(&red, "web", [tcp(8080, 80)]);
@@ -71,8 +60,7 @@ fn vlans_part_neighbours_and_each_has_its_gateway(role: Role) {
     node.host().tcp(LOCALHOST, 8080);
     assert_eq!(node.inside(&stranger).tcp(OUTSIDE_V4, 80).client, HOST_V4);
 
-    node.inside(&stranger)
-        .sh("ip address add 10.1.0.99/24 dev eth0");
+    node.inside(&stranger).sh("ip address add 10.1.0.99/24 dev eth0");
     node.inside(&stranger).no_tcp(web.ipv4(), 80);
 
     node.sh(&format!("ip link set {} nomaster", web.veth()));
@@ -81,10 +69,7 @@ fn vlans_part_neighbours_and_each_has_its_gateway(role: Role) {
 }
 
 fn a_trunk_carries_only_its_tags(role: Role) {
-    let trunk = layer_two(
-        role,
-        json!({"vlanTrunk": [{"id": 10}, {"minID": 30, "maxID": 31}]}),
-    );
+    let trunk = layer_two(role, json!({"vlanTrunk": [{"id": 10}, {"minID": 30, "maxID": 31}]}));
     let Some(node) = vlan_node(&trunk) else {
         return;
     };
@@ -93,8 +78,7 @@ fn a_trunk_carries_only_its_tags(role: Role) {
 
     for (vlan, carried) in [(10, true), (20, false)] {
         let member = node.workload(&layer_two(role, json!({"vlan": vlan})), "member", []);
-        node.inside(&member)
-            .sh(&format!("ip address add 10.{vlan}.0.2/24 dev eth0"));
+        node.inside(&member).sh(&format!("ip address add 10.{vlan}.0.2/24 dev eth0"));
         node.inside(&router).sh(&format!(
             "ip link add tag{vlan} up link eth0 type vlan id {vlan}
              ip address add 10.{vlan}.0.1/24 dev tag{vlan}"
@@ -114,8 +98,5 @@ fn the_default_vlan_is_kept_on_request(role: Role) {
         return;
     };
 
-    assert_eq!(
-        port_vlans(&node, &node.workload(&network, "web", [])),
-        ["1", "10*"]
-    );
+    assert_eq!(port_vlans(&node, &node.workload(&network, "web", [])), ["1", "10*"]);
 }

@@ -57,9 +57,8 @@ impl World {
         for workload in self.live() {
             let id = workload.id();
             let own: Vec<_> = leases.iter().filter(|lease| lease["id"] == id).collect();
-            let is_whole = |lease: &&Value| {
-                lease["state"] == "live" && addresses_of(lease) == workload.addresses
-            };
+            let is_whole =
+                |lease: &&Value| lease["state"] == "live" && addresses_of(lease) == workload.addresses;
             assert!(
                 own.iter().all(|lease| lease["state"] != "dead"),
                 "{id} is live, and judged dead: {own:#?}"
@@ -92,8 +91,7 @@ impl World {
     fn has_one_holder(&self, port: u16, leases: &[Value]) -> Option<String> {
         let holds = |lease: &&Value| {
             let mut ports = items(&lease["ports"]);
-            lease["state"] == "live"
-                && ports.any(|one| one["host_port"] == port && one["state"] == "holding")
+            lease["state"] == "live" && ports.any(|one| one["host_port"] == port && one["state"] == "holding")
         };
         let listed: Vec<_> = leases.iter().filter(holds).collect();
         assert!(listed.len() < 2, "port {port} has two holders: {listed:#?}");

@@ -34,8 +34,7 @@ type Tally = BTreeMap<&'static str, u64>;
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| {
-        text.parse()
-            .unwrap_or_else(|_| panic!("{name} is no whole number: {text:?}"))
+        text.parse().unwrap_or_else(|_| panic!("{name} is no whole number: {text:?}"))
     })
 }
 

@@ -125,11 +125,7 @@ impl Workload {
         };
         let whole = node.read(&path);
         // A record is cut in half, and a claim, which is one short write, is emptied.
-        let kept = if file == File::Record {
-            whole.len() / 2
-        } else {
-            0
-        };
+        let kept = if file == File::Record { whole.len() / 2 } else { 0 };
         node.write(&path, &whole[..kept]);
         self.damaged = true;
         self.torn |= file == File::Record;

@@ -40,9 +40,7 @@ impl World {
             false => (&[SUBNET_V4][..], &ranges[..1]),
         };
         let (node, network) = nomad_node(role);
-        let network = network
-            .subnets(subnets)
-            .with_ipam(json!({"ranges": ranges}));
+        let network = network.subnets(subnets).with_ipam(json!({"ranges": ranges}));
         let first = node.workload(&network, "first", [tcp(80, 80)]);
         node.del(&network, &first).ok();
         node.unlink(&first);

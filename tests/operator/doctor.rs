@@ -11,10 +11,7 @@ fn a_bare_node_is_healthy() {
 
     node.doctor().silent();
 
-    assert_has(
-        &node.says(&["doctor"]),
-        &["No problems", "no answer from Nomad"],
-    );
+    assert_has(&node.says(&["doctor"]), &["No problems", "no answer from Nomad"]);
 }
 
 #[test]
@@ -42,10 +39,7 @@ fn every_local_check_runs_and_is_silent_on_a_healthy_node() {
 #[test]
 fn a_call_that_is_half_done_is_no_fault() {
     let (node, network) = nomad_node(Role::Native);
-    let (_neighbour, web) = (
-        node.job(&network, "neighbour", 8081),
-        node.job(&network, "web", 8080),
-    );
+    let (_neighbour, web) = (node.job(&network, "neighbour", 8081), node.job(&network, "web", 8080));
     let del = node.stuck_del(&network, &web);
 
     node.doctor().silent();
@@ -69,41 +63,26 @@ fn calls_that_keep_coming_are_no_fault() {
                 }
             });
         }
-        let outcomes = (0..15)
-            .map(|_| node.allocnet(&["doctor", "--json"]))
-            .collect();
+        let outcomes = (0..15).map(|_| node.allocnet(&["doctor", "--json"])).collect();
         done.store(true, Relaxed);
         outcomes
     });
 
-    diagnoses
-        .iter()
-        .for_each(|outcome: &Outcome| Diagnosis(outcome.json()).silent());
+    diagnoses.iter().for_each(|outcome: &Outcome| Diagnosis(outcome.json()).silent());
 }
 
 #[test]
 fn the_text_gives_each_cause_and_says_a_shared_remedy_once() {
     let node = Node::boot();
     for n in 1..=12 {
-        node.write(
-            &format!("{CLAIMS}/172.26.64.{n}"),
-            format!("lost-{n}\r\neth0"),
-        );
+        node.write(&format!("{CLAIMS}/172.26.64.{n}"), format!("lost-{n}\r\neth0"));
     }
     node.sh(&format!("touch -d '1 hour ago' {CLAIMS}/*"));
 
     let outcome = node.allocnet(&["doctor"]);
 
     assert_eq!(outcome.status.code(), Some(1));
-    assert_has(
-        &outcome.stdout,
-        &[
-            "problem  stale-leases",
-            "lost-1 ",
-            "and 2 more",
-            "1 with a problem",
-        ],
-    );
+    assert_has(&outcome.stdout, &["problem  stale-leases", "lost-1 ", "and 2 more", "1 with a problem"]);
     assert_eq!(outcome.stdout.matches("run `allocnet gc`").count(), 1);
     let verbose = node.allocnet(&["doctor", "--verbose"]).stdout;
     assert_eq!(verbose.matches("cause:").count(), 12);
@@ -118,11 +97,7 @@ fn a_check_that_fails_is_a_problem_and_stops_no_other() {
 
     let diagnosis = node.doctor();
 
-    diagnosis.expect(
-        "drop-in-links",
-        "problem",
-        &["the check failed", "install.json"],
-    );
+    diagnosis.expect("drop-in-links", "problem", &["the check failed", "install.json"]);
     diagnosis.only(&["settings", "drop-in-links"]);
 }
 

@@ -16,8 +16,7 @@ fn flushed_rules_and_single_elements_are_missed() {
     ] {
         node.sh(damage);
 
-        node.doctor()
-            .problem("missing-rules", &[word, "allocnet gc"]);
+        node.doctor().problem("missing-rules", &[word, "allocnet gc"]);
 
         node.gc();
         node.doctor().silent();
@@ -31,8 +30,7 @@ fn the_reference_plugins_rules_are_dead_once_their_owner_is() {
     let (lost, addresses) = node.lose(node.job(&network, "lost", 8080));
     node.sh(&format!("rm {CLAIMS}/{}", addresses[0]));
 
-    node.doctor()
-        .problem("dead-rules", &[&lost.id, "allocnet gc"]);
+    node.doctor().problem("dead-rules", &[&lost.id, "allocnet gc"]);
 
     node.gc();
     node.doctor().silent();
@@ -44,16 +42,11 @@ fn assert_agrees(node: &Node, web: &Workload, [out, into]: [bool; 2], firewall: 
     let wait = |passes| if passes { PATIENCE } else { SILENCE };
     let outbound = node.inside(web).try_tcp(OUTSIDE_V4, 80, wait(out));
     let inbound = node.outside().try_tcp(HOST_V4, 8080, wait(into));
-    assert_eq!(
-        [outbound.is_ok(), inbound.is_ok()],
-        [out, into],
-        "packets under {firewall}"
-    );
+    assert_eq!([outbound.is_ok(), inbound.is_ok()], [out, into], "packets under {firewall}");
 
     let diagnosis = node.doctor();
     let report = diagnosis.0.to_string();
-    let said =
-        ["traffic from nomad", "traffic to mapped ports on nomad"].map(|way| report.contains(way));
+    let said = ["traffic from nomad", "traffic to mapped ports on nomad"].map(|way| report.contains(way));
     assert_eq!(said, [!out, !into], "doctor under {firewall}: {report}");
     assert_eq!(diagnosis.0["healthy"], out && into, "{firewall}: {report}");
 }
@@ -73,45 +66,22 @@ fn load_site(node: &Node, policy: &str, rules: &str) {
 #[test]
 fn a_foreign_chain_is_named_exactly_when_it_drops_the_traffic() {
     let (node, network) = nomad_node(Role::Native);
-    let (web, _far) = (
-        node.job(&network, "web", 8080),
-        node.outside().serve(80, "far"),
-    );
+    let (web, _far) = (node.job(&network, "web", 8080), node.outside().serve(80, "far"));
     let remedy = "iifname \"nomad\" accept; oifname \"nomad\" ct status dnat accept";
     for (policy, rules, passes) in [
         ("drop", "counter", [false, false]),
         ("drop", remedy, [true, true]),
         ("drop", "jump allow", [true, false]),
         ("drop", "iifname \"nom*\" oif uplink accept", [true, false]),
-        (
-            "drop",
-            "iifname \"docker0\" accept; ip daddr 172.26.64.0/20 accept",
-            [false, true],
-        ),
-        (
-            "accept",
-            "ct state invalid drop; tcp dport 25 drop; ip saddr 10.0.0.0/8 drop",
-            [true, true],
-        ),
+        ("drop", "iifname \"docker0\" accept; ip daddr 172.26.64.0/20 accept", [false, true]),
+        ("accept", "ct state invalid drop; tcp dport 25 drop; ip saddr 10.0.0.0/8 drop", [true, true]),
         ("accept", "iifname != \"nomad\" goto deny", [true, false]),
-        (
-            "accept",
-            "ip6 saddr ::/1 accept; log; jump deny",
-            [false, false],
-        ),
+        ("accept", "ip6 saddr ::/1 accept; log; jump deny", [false, false]),
     ] {
-        load_site(
-            &node,
-            policy,
-            &format!("ct state established,related accept; {rules}"),
-        );
+        load_site(&node, policy, &format!("ct state established,related accept; {rules}"));
         assert_agrees(&node, &web, passes, rules);
     }
-    let words = [
-        &["inet site", "crossing"][..],
-        &remedy.split("; ").collect::<Vec<_>>(),
-    ]
-    .concat();
+    let words = [&["inet site", "crossing"][..], &remedy.split("; ").collect::<Vec<_>>()].concat();
     node.doctor().problem("foreign-drop", &words);
     node.sh("nft 'add table inet site { flags dormant; }'");
     assert_agrees(&node, &web, [true, true], "a dormant table");
@@ -121,37 +91,23 @@ fn a_foreign_chain_is_named_exactly_when_it_drops_the_traffic() {
 fn a_chain_whose_narrower_rules_may_accept_is_only_a_warning() {
     let (node, network) = nomad_node(Role::Native);
     let _web = node.job(&network, "web", 8080);
-    for rules in [
-        "tcp dport 443 accept",
-        "iifname vmap { \"nomad\" : accept }",
-    ] {
+    for rules in ["tcp dport 443 accept", "iifname vmap { \"nomad\" : accept }"] {
         load_site(&node, "drop", rules);
-        node.doctor()
-            .warning("foreign-drop", &["crossing", "unless"]);
+        node.doctor().warning("foreign-drop", &["crossing", "unless"]);
     }
 }
 
 #[test]
 fn iptables_is_followed_past_its_policy_into_the_admin_chain() {
     let (node, network) = nomad_node(Role::DropIn);
-    let (web, _far) = (
-        node.job(&network, "web", 8080),
-        node.outside().serve(80, "far"),
-    );
+    let (web, _far) = (node.job(&network, "web", 8080), node.outside().serve(80, "far"));
     for (change, passes) in [
         ("iptables -P FORWARD DROP", [true, true]),
-        (
-            "iptables -A NOMAD-ADMIN -o nomad -m conntrack ! --ctstate ESTABLISHED -j REJECT",
-            [true, false],
-        ),
-        (
-            "iptables -I FORWARD -m comment --comment lockdown -j DROP",
-            [false, false],
-        ),
+        ("iptables -A NOMAD-ADMIN -o nomad -m conntrack ! --ctstate ESTABLISHED -j REJECT", [true, false]),
+        ("iptables -I FORWARD -m comment --comment lockdown -j DROP", [false, false]),
     ] {
         node.sh(change);
         assert_agrees(&node, &web, passes, change);
     }
-    node.doctor()
-        .problem("foreign-drop", &["FORWARD", "ip filter", "iptables-save"]);
+    node.doctor().problem("foreign-drop", &["FORWARD", "ip filter", "iptables-save"]);
 }

@@ -20,10 +20,7 @@ fn a_kernel_before_5_14_is_too_old() {
     let node = Node::boot();
     let mut doctor = command(allocnet_bin());
 
-    let outcome = node.run(&mut wrapped(
-        &["setarch", "--uname-2.6"],
-        doctor.args(["doctor", "--json"]),
-    ));
+    let outcome = node.run(&mut wrapped(&["setarch", "--uname-2.6"], doctor.args(["doctor", "--json"])));
 
     Diagnosis(outcome.json()).problem("kernel", &["Linux 2.6", "5.14"]);
 }
@@ -33,12 +30,10 @@ fn a_broken_settings_file_is_named_with_its_key() {
     let node = Node::boot();
     node.write(SETTINGS, "reservedPort = \"22\"\n");
 
-    node.doctor()
-        .problem("settings", &[SETTINGS, "reservedPort"]);
+    node.doctor().problem("settings", &[SETTINGS, "reservedPort"]);
 
     node.write(SETTINGS, "[daemon]\ninterval = \"often\"\n");
-    node.doctor()
-        .problem("settings", &["daemon.interval", "daemon does not start"]);
+    node.doctor().problem("settings", &["daemon.interval", "daemon does not start"]);
     node.write(SETTINGS, "reservedPorts = \"22\"\n");
     node.doctor().silent();
 }
@@ -46,21 +41,13 @@ fn a_broken_settings_file_is_named_with_its_key() {
 #[test]
 fn links_that_a_package_upgrade_overwrote_or_removed_are_named() {
     let node = Node::boot();
-    node.doctor()
-        .expect("drop-in-links", "skipped", &["--drop-in"]);
+    node.doctor().expect("drop-in-links", "skipped", &["--drop-in"]);
     node.install_with_systemd();
     let original = reference_plugins().join("portmap");
 
-    node.sh(&format!(
-        "cp --remove-destination {} /run/bin; rm /run/bin/firewall",
-        original.display()
-    ));
+    node.sh(&format!("cp --remove-destination {} /run/bin; rm /run/bin/firewall", original.display()));
 
-    let words = [
-        "/run/bin/portmap is no longer",
-        "/run/bin/firewall is missing",
-        "install --drop-in",
-    ];
+    let words = ["/run/bin/portmap is no longer", "/run/bin/firewall is missing", "install --drop-in"];
     node.doctor().problem("drop-in-links", &words);
     node.install_with_systemd();
     node.doctor().silent();
@@ -72,33 +59,24 @@ fn boot_gc_must_be_enabled_and_not_masked_where_systemd_runs() {
     node.doctor().expect("boot-gc", "skipped", &["systemd"]);
     node.install_with_systemd();
 
-    node.sh(&format!(
-        "rm /etc/systemd/system/multi-user.target.wants/{GC_UNIT}"
-    ));
+    node.sh(&format!("rm /etc/systemd/system/multi-user.target.wants/{GC_UNIT}"));
 
-    node.doctor()
-        .problem("boot-gc", &[GC_UNIT, "not enabled", "allocnet install"]);
+    node.doctor().problem("boot-gc", &[GC_UNIT, "not enabled", "allocnet install"]);
     node.install_with_systemd();
     node.doctor().silent();
     node.sh(&format!("ln -sf /dev/null /etc/systemd/system/{GC_UNIT}"));
-    node.doctor()
-        .problem("boot-gc", &["masked", "systemctl unmask"]);
+    node.doctor().problem("boot-gc", &["masked", "systemctl unmask"]);
 }
 
 #[test]
 fn forwarding_that_is_off_is_named_by_its_sysctl() {
     let (node, network) = dual_stack_node(Role::Native);
     let _web = node.job(&network, "web", 8080);
-    for name in [
-        "net.ipv4.ip_forward",
-        "net.ipv6.conf.all.forwarding",
-        "net.ipv4.conf.nomad.forwarding",
-    ] {
+    for name in ["net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding", "net.ipv4.conf.nomad.forwarding"] {
         let file = format!("/proc/sys/{}", name.replace('.', "/"));
         node.write(&file, "0");
 
-        node.doctor()
-            .problem("forwarding", &[&format!("sysctl -w {name}=1")]);
+        node.doctor().problem("forwarding", &[&format!("sysctl -w {name}=1")]);
 
         node.write(&file, "1");
         node.doctor().silent();
@@ -112,11 +90,8 @@ fn a_host_route_in_the_subnet_is_a_problem_and_a_summary_route_a_warning() {
 
     node.sh(&format!("ip route add 172.16.0.0/12 via {OUTSIDE_V4}"));
     node.doctor().warning("route-overlap", &["172.16.0.0/12"]);
-    node.sh(&format!(
-        "ip route add 172.26.70.0/24 via {OUTSIDE_V4} table 52"
-    ));
-    node.doctor()
-        .problem("route-overlap", &[SUBNET_V4, "172.26.70.0/24 on uplink"]);
+    node.sh(&format!("ip route add 172.26.70.0/24 via {OUTSIDE_V4} table 52"));
+    node.doctor().problem("route-overlap", &[SUBNET_V4, "172.26.70.0/24 on uplink"]);
 }
 
 #[test]
@@ -125,16 +100,7 @@ fn an_mtu_above_the_uplinks_is_mended_by_the_setting_that_doctor_gives() {
     node.sh("ip link set uplink mtu 1400");
     let web = node.job(&network, "web", 8080);
 
-    node.doctor().problem(
-        "mtu",
-        &[
-            "1500",
-            "1400",
-            "mtu = \"auto\"",
-            "[networks.\"nomad\"]",
-            SETTINGS,
-        ],
-    );
+    node.doctor().problem("mtu", &["1500", "1400", "mtu = \"auto\"", "[networks.\"nomad\"]", SETTINGS]);
 
     node.write(SETTINGS, "[networks.\"nomad\"]\nmtu = \"auto\"\n");
     node.del(&network, &web).ok();
@@ -148,25 +114,19 @@ fn a_live_attachment_that_lost_its_bridge_claim_or_veth_is_named() {
     let web = node.job(&network, "web", 8080);
     let veth = web.veth();
     for (damage, words) in [
-        (
-            format!("ip link set {veth} nomaster"),
-            "cut off from the bridge",
-        ),
+        (format!("ip link set {veth} nomaster"), "cut off from the bridge"),
         ("ip address flush dev nomad".into(), "gateway"),
         (format!("rm {CLAIMS}/172.26.64.2"), "claim on 172.26.64.2"),
     ] {
         node.sh(&damage);
 
-        node.doctor()
-            .problem("broken-attachments", &[&web.id, words, "allocnet gc"]);
+        node.doctor().problem("broken-attachments", &[&web.id, words, "allocnet gc"]);
 
         node.gc();
         node.doctor().silent();
     }
     node.sh(&format!("ip link set {veth} down"));
-    node.doctor()
-        .problem("broken-attachments", &[&format!("ip link set {veth} up")]);
+    node.doctor().problem("broken-attachments", &[&format!("ip link set {veth} up")]);
     node.sh(&format!("ip link delete {veth}"));
-    node.doctor()
-        .problem("broken-attachments", &["is gone", "nomad alloc stop"]);
+    node.doctor().problem("broken-attachments", &["is gone", "nomad alloc stop"]);
 }

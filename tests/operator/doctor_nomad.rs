@@ -18,10 +18,7 @@ fn mock_nomad(
             let lines = BufReader::new(&stream).lines().map_while(Result::ok);
             let request: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
             let (status, body) = answer(request[0].split(' ').nth(1).unwrap());
-            let _ = write!(
-                stream,
-                "HTTP/1.1 {status} -\r\nConnection: close\r\n\r\n{body}"
-            );
+            let _ = write!(stream, "HTTP/1.1 {status} -\r\nConnection: close\r\n\r\n{body}");
         }
     });
     [("NOMAD_ADDR", address)]
@@ -47,9 +44,7 @@ fn own_name(node: &Node) -> String {
 
 fn alloc(id: &str, status: &str, port: Value) -> Value {
     let mut held = json!({"Label": "http", "Value": 8080, "HostIP": HOST_V4});
-    held.as_object_mut()
-        .unwrap()
-        .extend(port.as_object().unwrap().clone());
+    held.as_object_mut().unwrap().extend(port.as_object().unwrap().clone());
     json!({
         "ID": id, "JobID": "web\u{1b}[2J", "ClientStatus": status, "DesiredStatus": "run",
         "AllocatedResources": {"Shared": {"Networks": [{"Mode": "host"}], "Ports": [held]}},
@@ -66,9 +61,7 @@ fn two_allocs_on_one_port_are_named_but_not_an_ended_or_a_sharing_one() {
         alloc("beside", "running", json!({"Value": 8081})),
     ];
     let env = mock_nomad(&node, client(&own_name(&node), json!(allocs)));
-    node.doctor_with(&[], &env)
-        .expect("ports-held-twice", "ok", &[])
-        .silent();
+    node.doctor_with(&[], &env).expect("ports-held-twice", "ok", &[]).silent();
 
     let mut older = alloc("second", "pending", json!({}));
     let network = json!({"IP": HOST_V4, "ReservedPorts": [{"Label": "http", "Value": 8080}]});
@@ -76,15 +69,8 @@ fn two_allocs_on_one_port_are_named_but_not_an_ended_or_a_sharing_one() {
     allocs.push(older);
     let env = mock_nomad(&node, client(&own_name(&node), json!(allocs)));
 
-    let words = [
-        "alloc first",
-        "alloc second",
-        "8080",
-        "max-plan-attempts",
-        r"web\u{1b}[2J",
-    ];
-    node.doctor_with(&[], &env)
-        .problem("ports-held-twice", &words);
+    let words = ["alloc first", "alloc second", "8080", "max-plan-attempts", r"web\u{1b}[2J"];
+    node.doctor_with(&[], &env).problem("ports-held-twice", &words);
 }
 
 #[test]
@@ -93,8 +79,7 @@ fn an_alloc_that_the_token_cannot_see_is_not_called_disowned() {
     let web = node.workload(&network, "web", []);
     let env = mock_nomad(&node, client(&own_name(&node), json!([])));
 
-    node.doctor_with(&[], &env)
-        .warning("disowned-sandboxes", &[&web.id, "read-job"]);
+    node.doctor_with(&[], &env).warning("disowned-sandboxes", &[&web.id, "read-job"]);
 }
 
 #[test]
@@ -103,29 +88,19 @@ fn another_nodes_allocs_are_not_held_against_this_one() {
     let allocs = json!([alloc("far", "running", json!({"HostIP": "10.1.1.1"}))]);
     let env = mock_nomad(&node, client("far-away", allocs));
 
-    node.doctor_with(&[], &env)
-        .expect("host-networks", "skipped", &["far-away", "--node-id"])
-        .silent();
+    node.doctor_with(&[], &env).expect("host-networks", "skipped", &["far-away", "--node-id"]).silent();
 
-    node.doctor_with(&["--node-id", "n1"], &env)
-        .problem("host-networks", &["10.1.1.1"]);
+    node.doctor_with(&["--node-id", "n1"], &env).problem("host-networks", &["10.1.1.1"]);
 }
 
 #[test]
 fn a_refusal_or_nonsense_from_nomad_skips_its_checks_and_says_why() {
     let node = Node::boot();
-    for (status, word) in [
-        (403, "check the token"),
-        (500, "answered 500"),
-        (200, "is no client"),
-    ] {
+    for (status, word) in [(403, "check the token"), (500, "answered 500"), (200, "is no client")] {
         let env = mock_nomad(&node, move |_| (status, json!("no")));
 
         let diagnosis = node.doctor_with(&[], &env);
 
-        diagnosis
-            .expect("alloc-without-lease", "skipped", &[word])
-            .expect("mtu", "ok", &[])
-            .silent();
+        diagnosis.expect("alloc-without-lease", "skipped", &[word]).expect("mtu", "ok", &[]).silent();
     }
 }

@@ -6,13 +6,7 @@ use nix::pty::openpty;
 
 use crate::fixtures::*;
 
-const READERS: [&[&str]; 5] = [
-    &["leases"],
-    &["status"],
-    &["history"],
-    &["doctor"],
-    &["gc", "--dry-run"],
-];
+const READERS: [&[&str]; 5] = [&["leases"], &["status"], &["history"], &["doctor"], &["gc", "--dry-run"]];
 const HOSTILE: &str = "a\u{1b}[2J\u{9b}31m\u{7f}\u{202e}\tb\nforged\rc";
 
 fn allocnet(args: &[&str]) -> Command {
@@ -32,10 +26,7 @@ fn a_hostile_job_name_stays_text_in_tables_and_in_json() {
             let Outcome { stdout, stderr, .. } = node.allocnet(&[args, format].concat());
             let all = stdout + &stderr;
             let is_raw = |c: char| c != '\n' && (c.is_control() || c == '\u{202e}');
-            assert!(
-                !all.contains(is_raw) && !all.contains("\nforged"),
-                "{args:?} {format:?}: {all:?}"
-            );
+            assert!(!all.contains(is_raw) && !all.contains("\nforged"), "{args:?} {format:?}: {all:?}");
         }
     }
     for name in ["leases", "history", "doctor"] {
@@ -76,11 +67,7 @@ fn a_closed_pipe_is_met_quietly_and_keeps_the_exit_status() {
         let outcome = node.run(allocnet(args).stdout(writer));
 
         let expected = i32::from(args == ["doctor"]);
-        assert_eq!(
-            (outcome.status.code(), outcome.stderr.as_str()),
-            (Some(expected), ""),
-            "{args:?}"
-        );
+        assert_eq!((outcome.status.code(), outcome.stderr.as_str()), (Some(expected), ""), "{args:?}");
     }
 }
 
@@ -98,20 +85,10 @@ fn output_that_cannot_be_written_is_an_error() {
 fn anybody_but_root_is_told_so_plainly() {
     let node = Node::boot();
     for args in READERS.into_iter().chain([&["release", "web"][..]]) {
-        let outcome = node.run(&mut wrapped(
-            &["unshare", "--map-user=1000"],
-            &allocnet(args),
-        ));
+        let outcome = node.run(&mut wrapped(&["unshare", "--map-user=1000"], &allocnet(args)));
 
-        assert_eq!(
-            (outcome.status.code(), outcome.stdout.as_str()),
-            (Some(1), ""),
-            "{outcome:#?}"
-        );
-        assert_eq!(
-            outcome.stderr,
-            "allocnet: this command needs root; run it with sudo\n"
-        );
+        assert_eq!((outcome.status.code(), outcome.stdout.as_str()), (Some(1), ""), "{outcome:#?}");
+        assert_eq!(outcome.stderr, "allocnet: this command needs root; run it with sudo\n");
     }
 }
 
@@ -139,25 +116,14 @@ fn the_manual_has_every_subcommand_and_flag() {
     let (node, manual) = (Node::boot(), include_str!("../../docs/commands.md"));
     let help = node.says(&["--help"]);
     let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
-    let names: Vec<_> = listed
-        .map_while(|line| line.split_whitespace().next())
-        .collect();
+    let names: Vec<_> = listed.map_while(|line| line.split_whitespace().next()).collect();
     assert!(names.contains(&"doctor"), "{help}");
     for name in names.into_iter().filter(|name| *name != "help") {
-        let is_its_own = |section: &&str| {
-            section
-                .lines()
-                .next()
-                .unwrap()
-                .split(' ')
-                .any(|word| word == name)
-        };
+        let is_its_own = |section: &&str| section.lines().next().unwrap().split(' ').any(|word| word == name);
         let section = manual.split("\n## ").find(is_its_own);
         let section = section.unwrap_or_else(|| panic!("the manual has no section on {name}"));
         let help = node.says(&[name, "--help"]);
-        let flags = help
-            .lines()
-            .filter_map(|line| line.split_whitespace().next());
+        let flags = help.lines().filter_map(|line| line.split_whitespace().next());
         for flag in flags.filter(|flag| flag.starts_with("--") && *flag != "--json") {
             assert_has(section, &[flag]);
         }

@@ -9,10 +9,7 @@ fn events(node: &Node, args: &[&str]) -> Vec<Value> {
 }
 
 fn story(events: &[Value]) -> Vec<(&str, &str)> {
-    events
-        .iter()
-        .map(|event| (text(&event["kind"]), text(&event["id"])))
-        .collect()
+    events.iter().map(|event| (text(&event["kind"]), text(&event["id"]))).collect()
 }
 
 #[test]
@@ -28,26 +25,15 @@ fn an_address_and_a_port_are_followed_from_holder_to_holder_across_a_reboot() {
     for topic in ["10.9.0.2", "10.9.0.2/30", ":8080"] {
         let events = events(&node, &[topic]);
         let (first, second) = (first.id.as_str(), second.id.as_str());
-        let expected = [
-            ("attached", first),
-            ("freed", first),
-            ("attached", second),
-            ("freed", second),
-        ];
+        let expected = [("attached", first), ("freed", first), ("attached", second), ("freed", second)];
         assert_eq!(story(&events), expected, "{topic}");
         assert_has(text(&events[1]["reason"]), &["earlier boot"]);
         assert_ne!(events[0]["boot"], events[1]["boot"]);
     }
     assert_eq!(events(&node, &[&first.id[..8]]).len(), 2);
-    assert_eq!(
-        story(&events(&node, &[":8080", "--last", "1"])),
-        [("freed", second.id.as_str())]
-    );
+    assert_eq!(story(&events(&node, &[":8080", "--last", "1"])), [("freed", second.id.as_str())]);
     let table = node.says(&["history", ":8080"]);
-    assert_has(
-        row(&table, "DEL"),
-        &["freed", &second.id[..8], "second", "10.9.0.2", "8080/tcp"],
-    );
+    assert_has(row(&table, "DEL"), &["freed", &second.id[..8], "second", "10.9.0.2", "8080/tcp"]);
     assert_eq!(node.says(&["history", ":80"]), "No events match\n");
 }
 
@@ -68,10 +54,7 @@ fn an_ipv6_address_is_found_in_any_spelling_and_is_no_port() {
     let (node, network) = dual_stack_node(Role::Native);
     let web = node.workload(&network, "web", [tcp(80, 80)]);
 
-    assert_eq!(
-        story(&events(&node, &["FD00:A110:C8:0::2"])),
-        [("attached", web.id.as_str())]
-    );
+    assert_eq!(story(&events(&node, &["FD00:A110:C8:0::2"])), [("attached", web.id.as_str())]);
     assert!(events(&node, &["::80"]).is_empty());
 }
 
@@ -89,10 +72,7 @@ fn a_mistyped_topic_is_a_usage_error() {
 fn a_torn_line_or_an_absurd_time_loses_nothing_else() {
     let (node, network) = nomad_node(Role::Native);
     let absurd = json!({"time": u64::MAX, "boot": "b", "kind": "warned", "reason": "far ahead"});
-    node.write(
-        "/var/lib/allocnet/events.jsonl",
-        format!("{absurd}\n{{\"time\":17,\"bo"),
-    );
+    node.write("/var/lib/allocnet/events.jsonl", format!("{absurd}\n{{\"time\":17,\"bo"));
     let web = node.workload(&network, "web", []);
 
     assert_has(&node.says(&["history"]), &["far ahead", &web.id[..8]]);

@@ -24,18 +24,12 @@ fn the_table_is_aligned_and_shows_job_group_ports_and_age() {
         ("Age", "1day2h "),
         ("State", "live "),
     ] {
-        assert!(
-            line[headings.find(heading).unwrap()..].starts_with(value),
-            "{heading}:\n{table}"
-        );
+        assert!(line[headings.find(heading).unwrap()..].starts_with(value), "{heading}:\n{table}");
     }
     assert!(!table.contains(&web.id));
     assert_has(&node.says(&["leases", "--verbose"]), &[&web.id]);
     let lease = node.lease(&web);
-    assert_eq!(
-        [&lease["namespace"], &lease["job"], &lease["group"]],
-        ["prod", "web", "servers"]
-    );
+    assert_eq!([&lease["namespace"], &lease["job"], &lease["group"]], ["prod", "web", "servers"]);
     assert!(text(&lease["created"]).ends_with('Z'));
 }
 
@@ -48,10 +42,7 @@ fn a_waiting_alloc_shows_whom_it_waits_for() {
 
     let table = node.says(&["leases"]);
 
-    assert_has(
-        row(&table, &new.id[..8]),
-        &[&format!("waiting for {}", &old.id[..8])],
-    );
+    assert_has(row(&table, &new.id[..8]), &[&format!("waiting for {}", &old.id[..8])]);
     assert!(!row(&table, " old ").contains("waiting"));
     assert_eq!(node.lease(&new)["ports"][0]["waiting_for"], old.id);
 }
@@ -74,14 +65,8 @@ fn filters_narrow_the_list_together() {
         (&["--port", "80"], &[]),
         (&["--job", "web", "--network", "apps"], &[]),
     ] {
-        let found = node
-            .allocnet(&[&["leases", "--json"], filter].concat())
-            .success()
-            .json();
-        let expected: Vec<&str> = expected
-            .iter()
-            .map(|workload| workload.id.as_str())
-            .collect();
+        let found = node.allocnet(&[&["leases", "--json"], filter].concat()).success().json();
+        let expected: Vec<&str> = expected.iter().map(|workload| workload.id.as_str()).collect();
         assert_eq!(ids(&found), expected, "{filter:?}");
     }
     assert_eq!(node.says(&["leases", "--port", "80"]), "No leases match\n");
@@ -93,9 +78,6 @@ fn many_ports_are_cut_short_unless_all_are_asked_for() {
     let ports = (9000..9010).flat_map(|port| [tcp(port, 80), udp(port, 80)]);
     let _web = node.attach(&network, "web", node.sandbox().with_ports(ports));
 
-    assert_has(
-        &node.says(&["leases"]),
-        &[" 9000->80,9001->80,", ",9005->80,+4 "],
-    );
+    assert_has(&node.says(&["leases"]), &[" 9000->80,9001->80,", ",9005->80,+4 "]);
     assert_has(&node.says(&["leases", "--verbose"]), &[",9009->80 "]);
 }

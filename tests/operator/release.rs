@@ -9,17 +9,11 @@ fn a_dead_lease_goes_by_the_start_of_its_id_and_its_neighbour_stays() {
     let _neighbour = node.job(&network, "neighbour", 8081);
     let (lost, addresses) = node.lose(node.job(&network, "lost", 8080));
 
-    assert_has(
-        &node.says(&["release", &lost.id[..8]]),
-        &["released", &lost.id],
-    );
+    assert_has(&node.says(&["release", &lost.id[..8]]), &["released", &lost.id]);
 
     node.assert_no_trace(&lost, &addresses);
     assert_eq!(node.outside().tcp(HOST_V4, 8081).name, "neighbour");
-    assert_has(
-        &node.says(&["history", &lost.id]),
-        &["released by the operator"],
-    );
+    assert_has(&node.says(&["history", &lost.id]), &["released by the operator"]);
     assert_has(&node.refuses(&["release", &lost.id]), &["no lease matches"]);
 }
 
@@ -33,15 +27,9 @@ fn a_live_lease_needs_force_and_its_process_is_named() {
 
     let complaint = node.refuses(&["release", &web.id]);
 
-    assert_has(
-        &complaint,
-        &["sleep", &format!("PID {}", task.pid()), "--force"],
-    );
+    assert_has(&complaint, &["sleep", &format!("PID {}", task.pid()), "--force"]);
     assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "web");
-    let report = node
-        .allocnet(&["release", "--force", "--json", &web.id])
-        .success()
-        .json();
+    let report = node.allocnet(&["release", "--force", "--json", &web.id]).success().json();
     assert_eq!(ids(&report["released"]), [&web.id]);
     assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "next");
     assert!(!node.veths().contains(&web.veth()));
@@ -68,10 +56,7 @@ fn an_ambiguous_prefix_frees_nothing_and_a_whole_id_is_never_ambiguous() {
         node.lose(node.attach(&network, id, node.sandbox_named(id)));
     }
 
-    assert_has(
-        &node.refuses(&["release", "--force", "we"]),
-        &["2 IDs", "web, web-2"],
-    );
+    assert_has(&node.refuses(&["release", "--force", "we"]), &["2 IDs", "web, web-2"]);
     assert_eq!(node.allocnet(&["release", ""]).status.code(), Some(2));
     assert_has(&node.refuses(&["release", " "]), &["no lease matches"]);
     assert_eq!(node.leases().len(), 2);
@@ -88,10 +73,7 @@ fn an_unknown_lease_needs_no_force_once_its_sandbox_cannot_be_found() {
     let task = node.start_task(&web);
     assert_has(&node.refuses(&["release", &web.id]), &["sleep"]);
     drop(task);
-    assert_has(
-        &node.refuses(&["release", &web.id]),
-        &["may have a process", "--force"],
-    );
+    assert_has(&node.refuses(&["release", &web.id]), &["may have a process", "--force"]);
     let (web, addresses) = node.lose(web);
 
     node.says(&["release", &web.id]);
@@ -107,10 +89,7 @@ fn a_record_of_a_newer_format_is_never_freed() {
     node.edit_record(&lost, |record| record["format"] = json!(2));
     let before = node.snapshot();
 
-    assert_has(
-        &node.refuses(&["release", "--force", &lost.id]),
-        &["newer format"],
-    );
+    assert_has(&node.refuses(&["release", "--force", &lost.id]), &["newer format"]);
     node.refuses(&["release", "--force", "172.26.64.2"]);
 
     assert_eq!(node.snapshot(), before);
@@ -121,29 +100,13 @@ fn an_id_in_two_networks_goes_from_both_or_from_the_one_named() {
     let (node, network) = nomad_node(Role::Native);
     let web = node.workload(&network, "web", []);
     for (name, subnet, ifname) in [("a", "10.1.0.0/24", "eth1"), ("b", "10.2.0.0/24", "eth2")] {
-        let other = network
-            .clone()
-            .named(name)
-            .subnets(&[subnet])
-            .with_ipam(json!({"routes": []}));
-        node.add(
-            &other,
-            &Sandbox {
-                ifname: ifname.into(),
-                ..web.sandbox.clone()
-            },
-        )
-        .ok();
+        let other = network.clone().named(name).subnets(&[subnet]).with_ipam(json!({"routes": []}));
+        node.add(&other, &Sandbox { ifname: ifname.into(), ..web.sandbox.clone() }).ok();
     }
     node.lose(web);
     let id = text(&node.leases()[0]["id"]).to_owned();
 
-    assert_eq!(
-        node.says(&["release", &id, "--network", "a"])
-            .lines()
-            .count(),
-        1
-    );
+    assert_eq!(node.says(&["release", &id, "--network", "a"]).lines().count(), 1);
     assert_eq!(node.says(&["release", &id]).lines().count(), 2);
 
     assert!(node.leases().is_empty());
@@ -193,10 +156,7 @@ fn a_torn_or_lost_record_is_still_protected_and_leaves_nothing_when_forced() {
 fn a_stale_claim_goes_alone_though_its_id_lives_at_another_address() {
     let (node, network) = nomad_node(Role::Native);
     let web = node.job(&network, "web", 8080);
-    node.write(
-        "/var/run/cni/nomad/172.26.64.99",
-        format!("{}\r\neth0", web.id),
-    );
+    node.write("/var/run/cni/nomad/172.26.64.99", format!("{}\r\neth0", web.id));
 
     node.says(&["release", "--force", "172.26.64.99"]);
 

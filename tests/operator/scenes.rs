@@ -43,14 +43,9 @@ impl Node {
 
     /// A workload of a job in the group `servers`, on one TCP port.
     pub fn job(&self, network: &Network, job: &str, port: u16) -> Workload {
-        let args = format!(
-            "IgnoreUnknown=1;NOMAD_JOB_ID={job};NOMAD_GROUP_NAME=servers;NOMAD_NAMESPACE=prod"
-        );
-        self.attach(
-            network,
-            job,
-            self.sandbox().with_ports([tcp(port, 80)]).with_args(&args),
-        )
+        let args =
+            format!("IgnoreUnknown=1;NOMAD_JOB_ID={job};NOMAD_GROUP_NAME=servers;NOMAD_NAMESPACE=prod");
+        self.attach(network, job, self.sandbox().with_ports([tcp(port, 80)]).with_args(&args))
     }
 
     pub fn edit_record(&self, sandbox: &Sandbox, edit: impl FnOnce(&mut Value)) {
@@ -67,16 +62,12 @@ impl Node {
 
     /// `network` is a native one.
     pub fn stuck_del(&self, network: &Network, sandbox: &Sandbox) -> StuckDel {
-        let holder = self.spawn(&mut shell(
-            "exec flock /var/lib/allocnet sh -c ': >/run/held; cat'",
-        ));
+        let holder = self.spawn(&mut shell("exec flock /var/lib/allocnet sh -c ': >/run/held; cat'"));
         wait_until("the lock is held", || self.exists("/run/held"));
         let stdin = first_stdin(network, sandbox).to_string();
         let del = self.spawn(&mut self.plugin_command(network, "allocnet", "DEL", sandbox));
         let del = del.feed(stdin.as_bytes());
-        wait_until("DEL is at work", || {
-            self.lease(sandbox)["cause"] == "in_progress"
-        });
+        wait_until("DEL is at work", || self.lease(sandbox)["cause"] == "in_progress");
         StuckDel { holder, del }
     }
 
@@ -84,8 +75,7 @@ impl Node {
     pub fn snapshot(&self) -> String {
         let files = "find /var/lib /etc/allocnet -printf '%p %s %T@ %l\\n' | sort";
         // Not the carrier, which the kernel reports in its own time.
-        let kernel =
-            "grep . /sys/class/net/*/flags /proc/sys/net/ipv4/ip_forward; ip -4 -oneline address";
+        let kernel = "grep . /sys/class/net/*/flags /proc/sys/net/ipv4/ip_forward; ip -4 -oneline address";
         self.sh(&format!("{files}; {kernel}; nft --stateless list ruleset"))
     }
 }

@@ -18,12 +18,7 @@ fn each_pool_has_a_bar_beside_its_leases_ports_and_bridge() {
 
     let table = node.says(&["status"]);
 
-    let words = [
-        "[############........] 3/5",
-        "2 live, 1 dead",
-        "2, 1 awaited",
-        "nomad 2/1023",
-    ];
+    let words = ["[############........] 3/5", "2 live, 1 dead", "2, 1 awaited", "nomad 2/1023"];
     assert_has(row(&table, "10.9.0.0/29"), &words);
     assert_has(row(&table, SUBNET_V6), &["[#...................] 3/1.8e19"]);
     let pools = json!([
@@ -48,10 +43,7 @@ fn the_last_gc_is_shown_and_known_to_be_of_an_earlier_boot() {
 
     node.gc();
 
-    assert_has(
-        row(&node.says(&["status"]), "Last gc"),
-        &["ago (1 freed, 0 errors)"],
-    );
+    assert_has(row(&node.says(&["status"]), "Last gc"), &["ago (1 freed, 0 errors)"]);
     assert_eq!(status(&node)["last_gc"]["this_boot"], true);
     node.reboot();
     assert_has(&node.says(&["status"]), &["before this boot"]);
@@ -65,13 +57,8 @@ fn the_daemon_counts_as_running_only_while_it_does() {
 
     let daemon = node.spawn(command(allocnet_bin()).arg("daemon"));
 
-    wait_until("the daemon's first pass", || {
-        status(&node)["daemon"]["last_pass"].is_string()
-    });
-    assert_has(
-        &node.says(&["status"]),
-        &[&format!("running (PID {})", daemon.pid())],
-    );
+    wait_until("the daemon's first pass", || status(&node)["daemon"]["last_pass"].is_string());
+    assert_has(&node.says(&["status"]), &[&format!("running (PID {})", daemon.pid())]);
     drop(daemon);
     let stopped = json!({"running": false, "pid": null, "last_pass": null, "problems": []});
     assert_eq!(status(&node)["daemon"], stopped);

@@ -19,10 +19,8 @@ impl Network {
             }
         }
         let offered = sandbox.capability_args.as_object().unwrap().clone();
-        let wanted: Map<_, _> = offered
-            .into_iter()
-            .filter(|(name, _)| plugin["capabilities"][name] == true)
-            .collect();
+        let wanted: Map<_, _> =
+            offered.into_iter().filter(|(name, _)| plugin["capabilities"][name] == true).collect();
         if !wanted.is_empty() {
             config["runtimeConfig"] = wanted.into();
         }
@@ -100,13 +98,7 @@ impl Node {
     }
 
     /// A plugin with its `CNI_*` variables set, to be changed or wrapped before [`Node::spawn`].
-    pub fn plugin_command(
-        &self,
-        network: &Network,
-        kind: &str,
-        verb: &str,
-        sandbox: &Sandbox,
-    ) -> Command {
+    pub fn plugin_command(&self, network: &Network, kind: &str, verb: &str, sandbox: &Sandbox) -> Command {
         let folders = network.cni_path(self);
         let mut candidates = folders.iter().map(|folder| folder.join(kind));
         let program = candidates.find(|path| path.exists());

@@ -22,11 +22,7 @@ impl Node {
         let diagnosis = Diagnosis(outcome.json());
         let healthy = diagnosis.with_status("problem").is_empty();
         assert_eq!(diagnosis.0["healthy"], healthy);
-        assert_eq!(
-            outcome.status.code(),
-            Some(i32::from(!healthy)),
-            "{outcome:#?}"
-        );
+        assert_eq!(outcome.status.code(), Some(i32::from(!healthy)), "{outcome:#?}");
         diagnosis
     }
 }
@@ -37,13 +33,8 @@ impl Diagnosis {
     }
 
     pub fn with_status(&self, status: &str) -> Vec<&str> {
-        let checks = self
-            .checks()
-            .iter()
-            .filter(|check| check["status"] == status);
-        checks
-            .map(|check| check["name"].as_str().unwrap())
-            .collect()
+        let checks = self.checks().iter().filter(|check| check["status"] == status);
+        checks.map(|check| check["name"].as_str().unwrap()).collect()
     }
 
     /// Asserts the check's status, and that its findings or its reason to skip have each of `words`.
@@ -54,15 +45,9 @@ impl Diagnosis {
         assert_eq!(check["status"], status, "{check:#}");
         let findings = check["findings"].as_array().unwrap().iter();
         let texts = findings.flat_map(|finding| [&finding["cause"], &finding["remedy"]]);
-        let texts: Vec<_> = texts
-            .chain([&check["skipped"]])
-            .filter_map(Value::as_str)
-            .collect();
+        let texts: Vec<_> = texts.chain([&check["skipped"]]).filter_map(Value::as_str).collect();
         for word in words {
-            assert!(
-                texts.iter().any(|text| text.contains(word)),
-                "{word:?} is not in {check:#}"
-            );
+            assert!(texts.iter().any(|text| text.contains(word)), "{word:?} is not in {check:#}");
         }
         self
     }
@@ -70,10 +55,7 @@ impl Diagnosis {
     /// Asserts that exactly these checks have findings.
     #[track_caller]
     pub fn only(&self, names: &[&str]) -> &Self {
-        let loud = self
-            .checks()
-            .iter()
-            .filter(|check| check["findings"][0].is_object());
+        let loud = self.checks().iter().filter(|check| check["findings"][0].is_object());
         let loud: Vec<&Value> = loud.collect();
         let found: Vec<&Value> = loud.iter().map(|check| &check["name"]).collect();
         assert_eq!(found, names, "{loud:#?}");

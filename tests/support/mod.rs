@@ -57,18 +57,14 @@ pub fn allocnet_bin() -> PathBuf {
 
 /// The folder that holds the reference plugins.
 pub fn reference_plugins() -> PathBuf {
-    let folder = env::var_os("REFERENCE_PLUGINS").map_or_else(
-        || cache_folder().join("allocnet/cni-plugins-1.3.0/lib/cni"),
-        PathBuf::from,
-    );
+    let folder = env::var_os("REFERENCE_PLUGINS")
+        .map_or_else(|| cache_folder().join("allocnet/cni-plugins-1.3.0/lib/cni"), PathBuf::from);
     std::path::absolute(folder).expect("REFERENCE_PLUGINS is a path")
 }
 
 fn cache_folder() -> PathBuf {
-    env::var_os("XDG_CACHE_HOME").map_or_else(
-        || Path::new(&env::var_os("HOME").unwrap_or_default()).join(".cache"),
-        PathBuf::from,
-    )
+    env::var_os("XDG_CACHE_HOME")
+        .map_or_else(|| Path::new(&env::var_os("HOME").unwrap_or_default()).join(".cache"), PathBuf::from)
 }
 
 /// Polls until `condition` holds, and fails the test if it never does.

@@ -29,10 +29,7 @@ impl Node {
     }
 
     pub fn netns(&self, path: &str) -> Netns<'_> {
-        Netns {
-            node: self,
-            path: path.to_owned(),
-        }
+        Netns { node: self, path: path.to_owned() }
     }
 }
 

@@ -33,11 +33,7 @@ pub struct Network {
 
 impl Network {
     pub fn new(role: Role, conflist: Value) -> Self {
-        Self {
-            role,
-            conflist,
-            plugin_folders: Vec::new(),
-        }
+        Self { role, conflist, plugin_folders: Vec::new() }
     }
 
     /// Nomad's built-in bridge network, `nomad`, or its native equal. Its claims are in
@@ -113,10 +109,7 @@ impl Network {
 
     /// The same configuration, served by other executables.
     pub fn served_by(&self, role: Role) -> Self {
-        Self {
-            role,
-            ..self.clone()
-        }
+        Self { role, ..self.clone() }
     }
 
     pub fn name(&self) -> &str {

@@ -59,11 +59,7 @@ impl Boot {
         let mut line = String::new();
         let mut stdout = BufReader::new(init.stdout.take().unwrap());
         stdout.read_line(&mut line).unwrap();
-        Self {
-            init,
-            init_pid: line.trim().parse().expect("the node boots"),
-            children: Mutex::default(),
-        }
+        Self { init, init_pid: line.trim().parse().expect("the node boots"), children: Mutex::default() }
     }
 
     fn cut_power(&mut self) {
@@ -84,10 +80,7 @@ impl Drop for Boot {
 impl Node {
     pub fn boot() -> Self {
         let disk = TempDir::with_prefix("allocnet-node-").unwrap();
-        let node = Self {
-            boot: Boot::start(disk.path()),
-            disk,
-        };
+        let node = Self { boot: Boot::start(disk.path()), disk };
         fs::create_dir(node.allocnet_plugins()).unwrap();
         for name in DROP_IN_NAMES.into_iter().chain(["allocnet"]) {
             symlink(allocnet_bin(), node.allocnet_plugins().join(name)).unwrap();
@@ -193,9 +186,7 @@ impl Node {
     pub fn list(&self, folder: &str) -> Vec<String> {
         let mut names: Vec<String> = self.enter(|| {
             let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-            entries
-                .map(|entry| entry.file_name().to_string_lossy().into_owned())
-                .collect()
+            entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
         });
         names.sort();
         names

@@ -87,12 +87,7 @@ impl Process {
             let stderr = scope.spawn(|| drain(stderr));
             (drain(stdout), stderr.join().unwrap())
         });
-        Outcome {
-            command: self.command.clone(),
-            status: child.wait().unwrap(),
-            stdout,
-            stderr,
-        }
+        Outcome { command: self.command.clone(), status: child.wait().unwrap(), stdout, stderr }
     }
 }
 

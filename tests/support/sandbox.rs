@@ -133,10 +133,7 @@ impl Node {
 
     #[track_caller]
     fn ip_netns(&self, verb: &str, sandbox: &Sandbox) {
-        let (_, name) = sandbox
-            .path
-            .rsplit_once("/netns/")
-            .expect("a named sandbox");
+        let (_, name) = sandbox.path.rsplit_once("/netns/").expect("a named sandbox");
         self.run(command("ip").args(["netns", verb, name])).ok();
     }
 }

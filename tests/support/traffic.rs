@@ -25,10 +25,7 @@ impl Answer {
     pub fn parse(bytes: &[u8]) -> io::Result<Self> {
         let text = String::from_utf8_lossy(bytes);
         let (name, client) = text.rsplit_once(' ').ok_or(io::ErrorKind::InvalidData)?;
-        Ok(Self {
-            name: name.to_owned(),
-            client: client.parse().map_err(io::Error::other)?,
-        })
+        Ok(Self { name: name.to_owned(), client: client.parse().map_err(io::Error::other)? })
     }
 }
 
@@ -51,8 +48,7 @@ fn answer_until_stopped(name: &str, tcp: &TcpListener, udp: &UdpSocket, stop: &P
     tcp.set_nonblocking(true).unwrap();
     udp.set_nonblocking(true).unwrap();
     loop {
-        let mut waits =
-            [stop.as_fd(), tcp.as_fd(), udp.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let mut waits = [stop.as_fd(), tcp.as_fd(), udp.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         if poll(&mut waits, PollTimeout::NONE).is_ok() && waits[0].any() == Some(true) {
             return;
         }
@@ -122,8 +118,7 @@ impl Netns<'_> {
     }
 
     pub fn try_tcp(&self, address: IpAddr, port: u16, wait: Duration) -> io::Result<Answer> {
-        let mut stream =
-            self.enter(|| TcpStream::connect_timeout(&(address, port).into(), wait))?;
+        let mut stream = self.enter(|| TcpStream::connect_timeout(&(address, port).into(), wait))?;
         stream.set_read_timeout(Some(wait))?;
         let mut bytes = Vec::new();
         stream.read_to_end(&mut bytes)?;
@@ -142,7 +137,6 @@ impl Netns<'_> {
 
     /// A socket for both families, on a port of its own.
     pub fn udp_socket(&self) -> UdpSocket {
-        self.enter(|| UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)))
-            .unwrap()
+        self.enter(|| UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))).unwrap()
     }
 }

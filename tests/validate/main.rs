@@ -31,12 +31,8 @@ fn findings(name: &str, content: impl AsRef<[u8]>) -> [Vec<String>; 2] {
 fn assert_finds(name: &str, content: &str, errors: &[&str], warnings: &[&str]) {
     let found = findings(name, content);
     for (found, expected) in found.iter().zip([errors, warnings]) {
-        let agree =
-            found.len() == expected.len() && found.iter().zip(expected).all(|(a, b)| a.contains(b));
-        assert!(
-            agree,
-            "found {found:#?}, not {expected:#?}, in {content:.2000}"
-        );
+        let agree = found.len() == expected.len() && found.iter().zip(expected).all(|(a, b)| a.contains(b));
+        assert!(agree, "found {found:#?}, not {expected:#?}, in {content:.2000}");
     }
 }
 
@@ -140,7 +136,8 @@ fn what_works_and_is_probably_not_meant_is_a_warning() {
 
 #[test]
 fn ranges_may_be_left_to_the_runtime() {
-    let plugin = |on| json!([{"type": "bridge", "capabilities": {"ipRanges": on}, "ipam": {"type": "host-local"}}]);
+    let plugin =
+        |on| json!([{"type": "bridge", "capabilities": {"ipRanges": on}, "ipam": {"type": "host-local"}}]);
     assert_list_finds(plugin(true), &[], &[]);
     assert_list_finds(plugin(false), &["no IP ranges"], &[]);
 }
@@ -153,36 +150,16 @@ fn the_file_is_read_as_the_runtime_reads_it() {
         ("net.conf", single, &[], &[]),
         ("net.conf", list, &["*.conflist"], &[]),
         ("net.conflist", single, &["plugins: is required"], &["type"]),
-        (
-            "net.conflist",
-            &format!("\u{feff}{list}"),
-            &[],
-            &["byte-order mark"],
-        ),
-        (
-            "net.conflist",
-            &list.replace("plugins", "Plugins"),
-            &[],
-            &["only as \"plugins\""],
-        ),
-        (
-            "net.conflist",
-            &list.replace("0.4.0", "0.3.1"),
-            &["plugins[0].type: incompatible"],
-            &[],
-        ),
+        ("net.conflist", &format!("\u{feff}{list}"), &[], &["byte-order mark"]),
+        ("net.conflist", &list.replace("plugins", "Plugins"), &[], &["only as \"plugins\""]),
+        ("net.conflist", &list.replace("0.4.0", "0.3.1"), &["plugins[0].type: incompatible"], &[]),
         (
             "net.conflist",
             &list.replace("\"0.4.0\"", r#""0.3.1", "cniVersions": ["1.0.0", "9.0.0"]"#),
             &[],
             &[],
         ),
-        (
-            "net.conflist",
-            &list.replace("net", "a/b"),
-            &["name: "],
-            &[],
-        ),
+        ("net.conflist", &list.replace("net", "a/b"), &["name: "], &[]),
     ];
     for (name, content, errors, warnings) in cases {
         assert_finds(name, content, errors, warnings);
@@ -209,13 +186,7 @@ fn every_file_is_reported_and_its_text_stays_text() {
     let output = validate(&[&missing, folder.path(), "/dev/zero".as_ref(), &odd]);
     assert_eq!(output.status.code(), Some(1));
     let text = String::from_utf8(output.stdout).unwrap();
-    let expected = [
-        "no such file",
-        "directory",
-        "4 MiB",
-        r"\u{1b}[2J\n",
-        "odd: valid",
-    ];
+    let expected = ["no such file", "directory", "4 MiB", r"\u{1b}[2J\n", "odd: valid"];
     assert_eq!(text.lines().count(), expected.len(), "{text}");
     for (line, words) in text.lines().zip(expected) {
         assert!(line.contains(words), "{words:?} is not in {line:?}");

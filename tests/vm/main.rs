@@ -8,8 +8,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::sys::socket::{
-    AddressFamily, Backlog, SockFlag, SockProtocol, SockType, SockaddrStorage, bind, connect,
-    listen, socket,
+    AddressFamily, Backlog, SockFlag, SockProtocol, SockType, SockaddrStorage, bind, connect, listen, socket,
 };
 use support::{HOST_V4, HOST_V6, Netns, Network, Node, PATIENCE, Role, mapping};
 
@@ -20,9 +19,7 @@ fn sctp_socket(netns: &Netns, like: SocketAddr) -> OwnedFd {
         SocketAddr::V6(_) => AddressFamily::Inet6,
     };
     let flags = SockFlag::SOCK_CLOEXEC;
-    netns
-        .enter(|| socket(family, SockType::Stream, flags, SockProtocol::Sctp))
-        .expect("the kernel has SCTP")
+    netns.enter(|| socket(family, SockType::Stream, flags, SockProtocol::Sctp)).expect("the kernel has SCTP")
 }
 
 #[test]

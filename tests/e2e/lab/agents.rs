@@ -29,15 +29,11 @@ impl Lab {
     pub fn start_agents(&mut self) {
         self.start_agent(Agent::Server);
         // A client that registers before a new cluster has its keyring backs off for 30 s.
-        self.wait_until("the server's keyring", || {
-            self.log(Agent::Server).contains("initialized keyring")
-        });
+        self.wait_until("the server's keyring", || self.log(Agent::Server).contains("initialized keyring"));
         if self.setup.acl && self.token.is_none() {
             self.bootstrap_acl();
         }
-        self.wait_until("a leader", || {
-            self.request(Agent::Server, "GET", "nodes", None).is_ok()
-        });
+        self.wait_until("a leader", || self.request(Agent::Server, "GET", "nodes", None).is_ok());
         self.start_agent(Agent::Client);
         self.wait_until("the client to be ready", || {
             let nodes = self.request(Agent::Client, "GET", "nodes", None);
@@ -49,8 +45,7 @@ impl Lab {
     pub fn bootstrap_acl(&mut self) {
         self.token = None;
         let token: Value = self.wait_for("the first ACL token", || {
-            self.request(Agent::Server, "POST", "acl/bootstrap", None)
-                .ok()
+            self.request(Agent::Server, "POST", "acl/bootstrap", None).ok()
         });
         self.token = token["SecretID"].as_str().map(str::to_owned);
     }

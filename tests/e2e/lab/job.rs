@@ -20,9 +20,8 @@ impl Job {
     /// replaced after 5 s.
     pub fn web(name: &str, mode: &str, host_port: u16) -> Self {
         let inner_port = if mode == "host" { host_port } else { 80 };
-        let serve = format!(
-            "echo $NOMAD_ALLOC_ID >local/index.html; exec busybox httpd -f -p {inner_port} -h local"
-        );
+        let serve =
+            format!("echo $NOMAD_ALLOC_ID >local/index.html; exec busybox httpd -f -p {inner_port} -h local");
         Self(json!({
             "ID": name,
             "Namespace": "default",
@@ -132,12 +131,7 @@ impl Lab {
     #[track_caller]
     pub fn allocs(&self, job: &Job) -> Vec<Alloc> {
         let allocs = self.get(&job.path("/allocations"));
-        allocs
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(Alloc::parse)
-            .collect()
+        allocs.as_array().unwrap().iter().map(Alloc::parse).collect()
     }
 
     /// The alloc as it is now.
@@ -173,18 +167,14 @@ impl Lab {
         stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
         let mut response = String::new();
         stream.read_to_string(&mut response)?;
-        let (_, body) = response
-            .split_once("\r\n\r\n")
-            .ok_or(io::ErrorKind::InvalidData)?;
+        let (_, body) = response.split_once("\r\n\r\n").ok_or(io::ErrorKind::InvalidData)?;
         Ok(body.trim().to_owned())
     }
 
     #[track_caller]
     pub fn wait_for_page(&self, host_port: u16, alloc: &Alloc) {
         let what = format!("alloc {} to answer on port {host_port}", alloc.id);
-        self.wait_until(&what, || {
-            self.page(host_port).is_ok_and(|id| id == alloc.id)
-        });
+        self.wait_until(&what, || self.page(host_port).is_ok_and(|id| id == alloc.id));
     }
 
     /// Restarts the client during the `ShutdownDelay` of a job's task, so that Nomad ends the alloc

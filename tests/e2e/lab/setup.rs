@@ -172,21 +172,14 @@ impl Lab {
             if self.setup.role == Role::DropIn && name != "ptp" {
                 symlink("allocnet", folder.join(name)).unwrap();
             } else {
-                self.node
-                    .run(command("cp").arg(reference.join(name)).arg(&folder))
-                    .ok();
+                self.node.run(command("cp").arg(reference.join(name)).arg(&folder)).ok();
             }
         }
     }
 
     /// An old Nomad has no `tls` subcommand.
     fn make_certificates(&self) {
-        for args in [
-            "ca create",
-            "cert create -server",
-            "cert create -client",
-            "cert create -cli",
-        ] {
+        for args in ["ca create", "cert create -server", "cert create -client", "cert create -cli"] {
             let mut nomad = command(Nomad::Current.executable());
             nomad.current_dir(self.node.disk()).arg("tls");
             self.node.run(nomad.args(args.split(' '))).ok();
