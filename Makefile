@@ -23,7 +23,7 @@ lint:
 # Unit tests, and the executable against the kernel. `make test ONLY=reboot` filters by name.
 test:
 	scripts/deps test
-	cargo test --locked --no-fail-fast -- $(ONLY)
+	cargo test --locked --no-fail-fast -- --test-threads 6 $(ONLY)
 
 # Real Nomad, Consul, containerd, ufw and firewalld. Needs root. The tests mostly wait, so many run at once.
 e2e:
