@@ -154,9 +154,13 @@ impl Store {
         let networks =
             files::names(&self.root.join("networks"))?.into_iter().filter(|name| name.ends_with(".tmp"));
         let networks = networks.map(|name| (format!("networks/{name}"), Some(Scope::Addresses)));
-        let indexes =
-            [("index/ports/draft".into(), None), ("index/imported/.draft".into(), Some(Scope::Import))];
-        for (path, scope) in networks.chain(indexes).map(|(name, scope)| (self.root.join(name), scope)) {
+        let others = [
+            ("index/ports/draft".into(), None),
+            ("index/imported/.draft".into(), Some(Scope::Import)),
+            ("notes/gateways.tmp".into(), None),
+            ("notes/firewalld.tmp".into(), Some(Scope::Forwarding)),
+        ];
+        for (path, scope) in networks.chain(others).map(|(name, scope)| (self.root.join(name), scope)) {
             if files::modified(&path)?.is_some() {
                 let _lock = scope.map_or_else(|| self.lock_host(), |scope| self.lock(scope))?;
                 files::remove(&path)?;

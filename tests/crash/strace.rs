@@ -58,19 +58,30 @@ pub fn observed(inner: &Command) -> Command {
 pub fn points(process: usize, trace: &str) -> Vec<Point> {
     let main_thread = trace.split(' ').next().unwrap();
     let mut counts: HashMap<&str, usize> = HashMap::new();
-    let mut points = Vec::new();
+    let mut points: Vec<Point> = Vec::new();
+    let mut last_call = "";
     for (thread, line) in trace.lines().filter_map(|line| line.split_once(' ')) {
         let line = line.trim_start();
         let call = line.split('(').next().unwrap();
+        // A write to a sysctl starts over while the kernel's routing lock is busy. That is one call.
+        if thread == main_thread && line.contains("ERESTART") {
+            if line.starts_with("<...") {
+                let count = counts.get_mut(last_call).unwrap();
+                points.retain(|point| (point.call.as_str(), point.nth) != (last_call, *count));
+                *count -= 1;
+            }
+            continue;
+        }
         if !call.starts_with(char::is_alphabetic) {
             continue;
         }
         let (nth, thread_file) = if thread == main_thread {
+            last_call = call;
             let count = counts.entry(call).or_default();
             *count += 1;
             (*count, None)
         } else {
-            // The other threads set a sandbox's sysctls, or feed a program through a pipe.
+            // The other threads delete conntrack entries, or feed a program through a pipe.
             let file = line.split(['<', '>']).nth(1);
             let Some(file) = file.filter(|file| file.starts_with('/')) else {
                 continue;
