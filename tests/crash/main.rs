@@ -28,7 +28,7 @@ use trial::{SEQUELS, Sequel};
 /// Trials mostly wait for the kernel, so several nodes share each sweep.
 const NODES: usize = 6;
 /// A call that was repeated, such as an interrupted dump, shifts the count that aims a fault.
-const AIMS: usize = 5;
+const AIMS: usize = 12;
 
 /// A stage serves one trial after another, for as long as they end well.
 fn attempt(
@@ -37,11 +37,14 @@ fn attempt(
     (point, fault, sequel): (&Point, Fault, Sequel),
 ) -> Result<(), String> {
     let aim = || {
+        let mut aimed = point.clone();
         for _ in 0..AIMS {
             let mut used = stage.take().unwrap_or_else(&build);
-            if used.trial(point, fault, sequel) {
+            if used.trial(&aimed, fault, sequel) {
                 return *stage = Some(used);
             }
+            // The run that found the point may have been the unusual one.
+            aimed = build().find_points().into_iter().find(|found| found.is_same_as(point)).unwrap_or(aimed);
         }
         panic!("the fault never struck");
     };

@@ -29,6 +29,8 @@ pub struct Point {
     call: String,
     /// Counts from 1 among the main thread's calls of this name.
     nth: usize,
+    /// Counts only the earlier points of this name, and so is the same in every run.
+    ordinal: usize,
     /// The file, if another thread makes the call. strace counts each thread by itself.
     thread_file: Option<String>,
     pub line: String,
@@ -89,8 +91,10 @@ pub fn points(process: usize, trace: &str) -> Vec<Point> {
             (1, Some(file.to_owned()))
         };
         let is_point = changes_state(call, line) && !line.contains(") = -1 E");
+        let ordinal = points.iter().filter(|point| point.call == call).count();
         points.extend(is_point.then(|| Point {
             process,
+            ordinal,
             call: call.to_owned(),
             nth,
             thread_file,
@@ -101,6 +105,10 @@ pub fn points(process: usize, trace: &str) -> Vec<Point> {
 }
 
 impl Point {
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        (self.process, &self.call, self.ordinal) == (other.process, &other.call, other.ordinal)
+    }
+
     pub fn faults(&self) -> &'static [Fault] {
         match self.call.as_str() {
             "exit_group" => &[Fault::Kill],
