@@ -75,6 +75,18 @@ pub struct Sandbox {
 impl Sandbox {
     /// Nothing if `path` leads to no network namespace.
     pub fn open(path: &Path) -> Result<Option<Self>> {
+        match Self::open_at(path) {
+            // The path of a thread that is reaped in the middle of the call gives "permission denied".
+            Err(error)
+                if error.is(Errno::EACCES) && matches!(path.with_file_name("").try_exists(), Ok(false)) =>
+            {
+                Ok(None)
+            }
+            opened => opened,
+        }
+    }
+
+    fn open_at(path: &Path) -> Result<Option<Self>> {
         let describe = || format!("open the network namespace {path:?}");
         let absent = [Errno::ENOENT, Errno::ENOTDIR, Errno::ESRCH, Errno::ENAMETOOLONG];
         // Checked before opening, which could block on a pipe or wake a device.

@@ -17,12 +17,14 @@ use crate::store::claims::Pool;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-/// The lease that claims for `key` on some of `addresses` amount to.
+/// The lease that claims for `key` on some of `addresses` amount to. A torn claim counts with
+/// `torn_too`, where something else proves that the addresses are `key`'s.
 pub fn claimed_lease(
     pools: &[Pool],
     key: &Key,
     scope: &str,
     addresses: &[Assigned],
+    torn_too: bool,
 ) -> Result<Option<Lease>> {
     for pool in pools.iter().filter(|pool| pool.network == key.network()) {
         let mut lease = Lease {
@@ -33,10 +35,14 @@ pub fn claimed_lease(
             passive: false,
         };
         for assigned in addresses {
-            if let Some(claim) = pool.claim(assigned.ip())?.filter(|claim| claim.belongs_to(key)) {
-                lease.addresses.push(*assigned);
-                lease.stamps.insert(claim.address, claim.modified);
-            }
+            let stamp = match pool.claim(assigned.ip())? {
+                Some(claim) if claim.belongs_to(key) => claim.modified,
+                // Another time than the file's own has it written again.
+                Some(claim) if torn_too && claim.may_belong_to(key) => claim.modified.saturating_add(1),
+                _ => continue,
+            };
+            lease.addresses.push(*assigned);
+            lease.stamps.insert(assigned.ip(), stamp);
         }
         if !lease.addresses.is_empty() {
             return Ok(Some(lease));
@@ -86,7 +92,7 @@ pub fn describe(
     let mut record = node.new_record(key, Some(sandbox.id.clone()));
     record.from_reference = true;
     record.lease =
-        claimed_lease(pools, key, &scope, &addresses)?.map(|lease| Lease { passive: true, ..lease });
+        claimed_lease(pools, key, &scope, &addresses, false)?.map(|lease| Lease { passive: true, ..lease });
     let targets = addressing::targets(&addresses.iter().map(|assigned| assigned.address).collect::<Vec<_>>());
     record.ports = Some(Ports { targets, passive: true, ..Ports::default() });
     record.link = outer.zip(bridge).map(|(outer, bridge)| Link {

@@ -283,9 +283,15 @@ impl<'a> Observer<'a> {
     /// `elsewhere` says why the claim's network may have been attached out of our sight.
     pub fn claim(&self, network: &str, claim: &Claim, elsewhere: Option<String>) -> Facts {
         let census = self.census();
+        // A sandbox that has its lease on record has no use for a second claim in its name.
+        let record = claim.key(network).and_then(|key| self.node.store.load(&key).ok()?.record());
+        let superseded = record
+            .filter(|record| self.node.is_current(record))
+            .and_then(|record| record.lease)
+            .is_some_and(|lease| !lease.passive && !lease.stamps.contains_key(&claim.address));
         Facts::Claim(ClaimFacts {
             held: census.holds(claim.address),
-            named: claim.id.as_ref().is_some_and(|id| self.has_named_sandbox(network, id)),
+            named: !superseded && claim.id.as_ref().is_some_and(|id| self.has_named_sandbox(network, id)),
             before_boot: claim.modified < self.node.boot_time,
             distance: Duration::from_millis(claim.modified.abs_diff(store::now())),
             blind: census.blind.clone().or(elsewhere),

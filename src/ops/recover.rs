@@ -89,7 +89,7 @@ pub fn rebuild(
 
     let mut record = node.new_record(key, sandbox.map(|sandbox| sandbox.id));
     record.recovered = true;
-    record.lease = adopt::claimed_lease(&node.pools([])?, key, &spec.bridge, &addresses)?;
+    record.lease = adopt::claimed_lease(&node.pools([])?, key, &spec.bridge, &addresses, true)?;
     record.ports = ports_of(&own, &addresses, spec.is_gateway.then(|| spec.bridge.clone()));
     let mac = pinned.or(inner.map(|inner| inner.mac)).unwrap_or_default();
     record.link = Some(Link { spec, veth: veth.name.clone(), mac, addresses, ..Link::default() });

@@ -158,3 +158,32 @@ fn a_legacy_table_that_is_in_order_starts_no_program() {
 
     assert_eq!(node.outside().tcp(HOST_V6, 8080).name, "second");
 }
+
+#[test]
+fn a_record_and_its_claim_that_are_both_torn_are_both_restored() {
+    let (node, network) = nomad_node(Role::Native);
+    let web = node.workload(&network, "web", []);
+    let claim = format!("/var/lib/cni/networks/nomad/{}", web.ipv4());
+    node.write(&claim, "");
+    node.write(&format!("/var/lib/allocnet/attachments/nomad:{}:eth0.json", web.id), "");
+
+    node.gc();
+
+    assert_eq!(node.read(&claim), format!("{}\r\neth0", web.id));
+    node.del(&network, &web).ok();
+    node.assert_empty();
+}
+
+#[test]
+fn an_old_second_claim_of_a_live_id_is_freed_and_its_lease_is_not() {
+    let (node, network) = nomad_node(Role::Native);
+    let web = node.workload(&network, "web", []);
+    let stale = "/var/lib/cni/networks/nomad/172.26.64.99";
+    node.write(stale, format!("{}\r\neth0", web.id));
+    node.sh(&format!("touch -d '5 minutes ago' {stale}"));
+
+    node.gc();
+
+    assert_eq!(node.claims(), [web.ipv4()]);
+    assert_eq!(node.host().tcp(web.ipv4(), 80).name, "web");
+}

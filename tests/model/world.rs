@@ -28,6 +28,10 @@ struct Rival {
     steady: bool,
 }
 
+/// Prints what explains a wrong refusal.
+const STATE: &str =
+    "cd /var/lib; tail -n 25 allocnet/events.jsonl; grep -r '' cni/networks; ls -lR allocnet/[ahi]*";
+
 impl World {
     pub fn new(role: Role, dual_stack: bool) -> Self {
         let last = ADDRESSES + 1;
@@ -177,7 +181,7 @@ impl World {
         let refusal = match outcome.json()["code"].as_u64() {
             Some(100) if !was_live && others().count() >= ADDRESSES => "refused: pool full",
             Some(101) if (!was_live || was_torn) && clashing.count() > 0 => "refused: port taken",
-            _ => panic!("ADD of {plan:?} had no reason to fail: {outcome:#?}"),
+            _ => panic!("ADD of {plan:?} had no reason to fail: {outcome:#?}\n{}", self.node.sh(STATE)),
         };
         slot.take().unwrap().del(&self.node, &self.network);
         Some(refusal)
