@@ -66,7 +66,7 @@ fn their_legacy_iptables_rules_go_at_del_and_gc() {
     node.use_legacy_iptables();
     let deleted = node.workload(&reference, "deleted", [tcp(8080, 80)]);
     let (lost, addresses) = node.lose(node.workload(&reference, "lost", [tcp(8081, 80)]));
-    node.sh(&format!("touch -d '-1 hour' {CLAIMS}/*"));
+    node.age_claims(&format!("{CLAIMS}/*"));
     assert_has(&node.rules(), &[&deleted.id, &lost.id]);
 
     node.del(&switched(&reference), &deleted).ok();
@@ -81,7 +81,7 @@ fn gc_removes_their_rules_under_any_network_name() {
     let reference = Network::nomad(Role::Reference).named("apps").with(json!({"macspoofchk": true}));
     let _live = node.workload(&reference, "live", [tcp(8081, 80)]);
     let (dead, addresses) = node.lose(node.workload(&reference, "dead", [tcp(8080, 80)]));
-    node.sh("touch -d '-1 hour' /var/lib/cni/networks/apps/*");
+    node.age_claims("/var/lib/cni/networks/apps/*");
 
     assert_eq!(ids(&node.gc()["freed"]), [&dead.id]);
 
@@ -251,7 +251,7 @@ fn their_nftables_rules_go_at_del_and_gc() {
     let _stays = nftables_workload(&node, "stays", 8080);
     let deleted = nftables_workload(&node, "deleted", 8081);
     let (lost, addresses) = node.lose(nftables_workload(&node, "lost", 8082));
-    node.sh(&format!("touch -d '-1 hour' {CLAIMS}/*"));
+    node.age_claims(&format!("{CLAIMS}/*"));
 
     node.del(&ours, &deleted).ok();
     node.assert_no_trace(&deleted, &[deleted.ipv4()]);

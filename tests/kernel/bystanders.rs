@@ -180,7 +180,7 @@ fn an_old_second_claim_of_a_live_id_is_freed_and_its_lease_is_not() {
     let web = node.workload(&network, "web", []);
     let stale = "/var/lib/cni/networks/nomad/172.26.64.99";
     node.write(stale, format!("{}\r\neth0", web.id));
-    node.sh(&format!("touch -d '5 minutes ago' {stale}"));
+    node.age_claims(stale);
 
     node.gc();
 

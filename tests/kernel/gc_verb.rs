@@ -75,7 +75,7 @@ fn claims_that_hold_only_an_id_are_matched_by_it() {
     let network = single_plugin(Role::DropIn, json!({"type": "host-local", "ipam": ipam}));
     node.write(&format!("{CLAIMS}/172.26.64.5"), "listed");
     node.write(&format!("{CLAIMS}/172.26.64.6"), "unlisted");
-    node.sh(&format!("touch -d '-1 hour' {CLAIMS}/*"));
+    node.age_claims(&format!("{CLAIMS}/*"));
 
     collect(&node, &network, Some((VALID, &["listed"])));
 

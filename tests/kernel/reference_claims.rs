@@ -2,17 +2,13 @@
 
 use crate::fixtures::*;
 
-fn age_claims(node: &Node, folder: &str) {
-    node.sh(&format!("touch -d '-1 hour' {folder}/*"));
-}
-
 #[test]
 fn gc_at_boot_cures_the_duplicate_allocation() {
     let (mut node, network) = nomad_node(Role::Reference);
     let web = node.workload(&network, "old", [tcp(8080, 80)]);
     node.reboot();
     // The kernel under the node did not restart, so its boot time stands still.
-    age_claims(&node, CLAIMS);
+    node.sh(&format!("touch -d 2001-01-01 {CLAIMS}/*"));
 
     assert_eq!(ids(&node.gc()["freed"]), [&web.id]);
 
@@ -28,7 +24,7 @@ fn gc_covers_both_usual_folders_and_those_it_is_given() {
         node.write(&format!("{folder}/10.9.0.2"), format!("{id}\r\neth0"));
         node.write(&format!("{folder}/last_reserved_ip.0"), "10.9.0.2");
         node.write(&format!("{folder}/notes.txt"), "not a claim");
-        age_claims(&node, folder);
+        node.age_claims(&format!("{folder}/*"));
     }
 
     assert_eq!(ids(&node.gc()["freed"]), ["a", "b"]);
@@ -66,7 +62,7 @@ fn an_old_claim_stays_while_its_address_or_its_sandbox_is_there() {
     node.create(&by_cache);
     node.add(&network, &by_cache).ok();
     node.inside(&by_cache).sh("ip address flush eth0");
-    age_claims(&node, CLAIMS);
+    node.age_claims(&format!("{CLAIMS}/*"));
 
     assert_eq!(node.gc()["freed"], json!([]));
 
@@ -82,7 +78,7 @@ fn torn_claims_go_unless_a_namespace_holds_the_address() {
     for (host, content) in [(2, ""), (3, ""), (4, "6b23"), (5, "\0\0\0\0\0\0\0\0")] {
         node.write(&format!("{CLAIMS}/172.26.64.{host}"), content);
     }
-    age_claims(&node, CLAIMS);
+    node.age_claims(&format!("{CLAIMS}/*"));
 
     node.gc();
 
@@ -96,7 +92,7 @@ fn a_pool_full_of_torn_claims_is_reclaimed_by_add() {
     for host in 2..=6 {
         node.write(&format!("{CLAIMS}/10.9.0.{host}"), "");
     }
-    age_claims(&node, CLAIMS);
+    node.age_claims(&format!("{CLAIMS}/*"));
 
     let web = node.workload(&network, "web", []);
 
@@ -108,7 +104,7 @@ fn an_empty_cache_entry_stops_nothing() {
     let (node, network) = nomad_node(Role::Reference);
     let (web, _) = node.lose(node.workload(&network, "web", []));
     node.sh("truncate -s 0 /var/lib/cni/results/*");
-    age_claims(&node, CLAIMS);
+    node.age_claims(&format!("{CLAIMS}/*"));
 
     assert_eq!(ids(&node.gc()["freed"]), [&web.id]);
 }

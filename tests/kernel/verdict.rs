@@ -87,7 +87,7 @@ fn a_record_of_a_newer_format_is_left_alone() {
     let mut record: Value = serde_json::from_str(&node.read(&path)).unwrap();
     record["format"] = json!(1000);
     node.write(&path, record.to_string());
-    node.sh(&format!("touch -d '-1 hour' {CLAIMS}/*"));
+    node.age_claims(&format!("{CLAIMS}/*"));
     node.reboot();
 
     assert_kept(&node, &web, "unknown");
@@ -106,7 +106,7 @@ fn blind_gc_frees_nothing(wrapper: &[&str]) -> Outcome {
     }
     let _task = node.start_task(&by_process);
     node.unlink(&by_process);
-    node.sh(&format!("touch -d '-1 hour' {CLAIMS}/*"));
+    node.age_claims(&format!("{CLAIMS}/*"));
 
     let gc = gc_under(&node, wrapper);
 
@@ -187,7 +187,7 @@ fn a_blind_gc_frees_no_claim_of_the_reference_plugins() {
     let web = node.workload(&network, "web", []);
     let _task = node.start_task(&web);
     node.unlink(&web);
-    node.sh(&format!("touch -d '-2 minutes' {CLAIMS}/*"));
+    node.age_claims(&format!("{CLAIMS}/*"));
 
     for wrapper in [OTHER_NET_NAMESPACE, HIDDEN_SANDBOXES, OTHER_PID_NAMESPACE] {
         let gc = gc_under(&node, wrapper);

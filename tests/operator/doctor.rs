@@ -77,7 +77,7 @@ fn the_text_gives_each_cause_and_says_a_shared_remedy_once() {
     for n in 1..=12 {
         node.write(&format!("{CLAIMS}/172.26.64.{n}"), format!("lost-{n}\r\neth0"));
     }
-    node.sh(&format!("touch -d '1 hour ago' {CLAIMS}/*"));
+    node.age_claims(&format!("{CLAIMS}/*"));
 
     let outcome = node.allocnet(&["doctor"]);
 

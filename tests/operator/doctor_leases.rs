@@ -21,7 +21,8 @@ fn a_lost_sandbox_and_a_reboot_leave_stale_leases() {
 fn torn_claims_and_records_are_found() {
     let (node, network) = nomad_node(Role::Native);
     let web = node.job(&network, "web", 8080);
-    node.sh(&format!(": >{}; touch -d '1 hour ago' {CLAIMS}/172.26.64.9", record_path(&web)));
+    node.write(&record_path(&web), "");
+    node.age_claims(&format!("{CLAIMS}/172.26.64.9"));
 
     node.doctor().problem("torn-leases", &[&web.id, "172.26.64.9", "allocnet gc"]);
 

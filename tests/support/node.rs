@@ -7,6 +7,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
+use std::time::Duration;
 use std::{env, panic, thread};
 
 use nix::sched::{CloneFlags, setns, unshare};
@@ -159,6 +160,16 @@ impl Node {
     #[track_caller]
     pub fn gc(&self) -> Value {
         self.allocnet(&["gc", "--json"]).success().json()
+    }
+
+    /// Lets the minute pass for which gc spares a claim without a record. `claims` is a shell pattern.
+    #[track_caller]
+    pub fn age_claims(&self, claims: &str) {
+        const AGE: f64 = 62.0;
+        // On a machine that has only just started, that would date them before the boot.
+        let uptime: f64 = self.read("/proc/uptime").split(' ').next().unwrap().parse().unwrap();
+        thread::sleep(Duration::from_secs_f64((AGE + 1.0 - uptime).max(0.0)));
+        self.sh(&format!("touch -d '{AGE} seconds ago' {claims}"));
     }
 
     #[track_caller]
