@@ -1,7 +1,8 @@
 //! `allocnet daemon`.
 
+use super::require_root;
 use crate::cni::DaemonSettings;
-use crate::store;
+use crate::{daemon, store};
 use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -33,10 +34,10 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    super::require_root()?;
+    require_root()?;
     let file = DaemonSettings::read(&store::load_settings()?)
         .map_err(|source| store::Error::Settings { path: store::settings_path(), source })?;
-    crate::daemon::run(DaemonSettings {
+    daemon::run(DaemonSettings {
         once: arguments.once || file.once,
         dry_run: arguments.dry_run || file.dry_run,
         interval: arguments.interval.unwrap_or(file.interval),

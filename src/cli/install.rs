@@ -1,11 +1,10 @@
 //! `allocnet install`, and what it shares with `uninstall`.
 
-use super::output;
+use super::{finish, open_node, output};
 use crate::kernel::systemd;
 use crate::model::EventKind;
 use crate::ops::Node;
-use crate::ops::install::ORIGINALS;
-use crate::ops::install::{self, Change, DAEMON_UNIT, Folders, Plan, USUAL_BIN_DIR};
+use crate::ops::install::{self, Change, DAEMON_UNIT, Folders, ORIGINALS, Plan, USUAL_BIN_DIR};
 use crate::plan::doctor::host::old_kernel;
 use crate::store::{Lock, placement};
 use serde::Serialize;
@@ -89,7 +88,7 @@ impl Report {
         }
         out.flush()?;
         self.warnings.iter().for_each(|warning| output::complain(&format!("warning: {warning}")));
-        Ok(super::finish(&self.errors))
+        Ok(finish(&self.errors))
     }
 }
 
@@ -110,7 +109,7 @@ fn describe(change: &Change, dry_run: bool) -> String {
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     let Arguments { drop_in, common } = arguments;
     // This fails, before anything is changed, on a kernel that allocnet cannot work with at all.
-    let node = super::open_node()?;
+    let node = open_node()?;
     let folders = common.folders(&node)?;
     let _lock = common.lock(&folders)?;
     let mut report = Report::of_applying(install::plan_install(&folders, *drop_in)?, common.dry_run);

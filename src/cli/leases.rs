@@ -5,6 +5,7 @@ use super::{finish, open_node, ports};
 use crate::model::{Binding, Labels, Record, listed};
 use crate::ops::survey::{Entry, Subject, survey, without_nomad};
 use crate::plan::ports::{Claim, Claimants};
+use crate::plan::release::has_prefix;
 use crate::plan::verdict::State;
 use ipnetwork::IpNetwork;
 use serde_json::{Value, json};
@@ -96,7 +97,7 @@ impl<'a> Lease<'a> {
         let (network, id, _) = self.entry.names();
         let has_address = |cidr: IpNetwork| self.entry.addresses().iter().any(|own| cidr.contains(own.ip()));
         let has_port = |port| self.ports.iter().any(|(binding, _)| binding.socket.host_port == port);
-        filter.id.as_ref().is_none_or(|prefix| crate::plan::release::has_prefix(id, prefix))
+        filter.id.as_ref().is_none_or(|prefix| has_prefix(id, prefix))
             && filter.network.as_ref().is_none_or(|wanted| wanted == network)
             && (filter.job.is_none() || filter.job == self.labels.job)
             && filter.address.is_none_or(has_address)

@@ -1,6 +1,7 @@
 //! All that the commands print goes through here, so that outside text stays text.
 
 use crate::model::{is_uuid, printable};
+use crate::store;
 use clap::builder::styling::{AnsiColor, Style};
 use serde_json::Value;
 use std::io::{self, IsTerminal, Write};
@@ -115,6 +116,6 @@ pub fn timestamp(millis: u64) -> String {
 
 /// The time since `millis`, in its two largest units.
 pub fn age(millis: u64) -> String {
-    let elapsed = Duration::from_secs(crate::store::now().saturating_sub(millis) / 1000);
+    let elapsed = Duration::from_secs(store::now().saturating_sub(millis) / 1000);
     humantime::format_duration(elapsed).to_string().split(' ').take(2).collect()
 }

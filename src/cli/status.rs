@@ -7,6 +7,7 @@ use crate::ops::collect::{LAST_GC_NOTE, LastGc};
 use crate::ops::daemon_state::{self, Note};
 use crate::ops::survey::{survey, without_nomad};
 use crate::ops::usage::{BRIDGE_PORTS, PoolUse, Usage, usage};
+use crate::plan::doctor::is_nearly_full;
 use crate::plan::verdict::State;
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
@@ -127,6 +128,6 @@ fn bar(pool: &PoolUse) -> Cell {
     let bar: String = (0..BAR_WIDTH).map(|at| if at < filled { '#' } else { '.' }).collect();
     let of =
         if capacity > u32::MAX.into() { format!("{:.1e}", capacity as f64) } else { capacity.to_string() };
-    let style = if crate::plan::doctor::is_nearly_full(used, capacity) { BAD } else { GOOD };
+    let style = if is_nearly_full(used, capacity) { BAD } else { GOOD };
     styled(style, format!("[{bar}] {used}/{of}"))
 }

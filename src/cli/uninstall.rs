@@ -1,6 +1,7 @@
 //! `allocnet uninstall`.
 
 use super::install::{Common, Report};
+use super::open_node;
 use crate::model::listed;
 use crate::ops::install;
 use crate::ops::survey::Entry;
@@ -21,7 +22,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCode> {
     let Arguments { force, common } = arguments;
-    let node = super::open_node()?;
+    let node = open_node()?;
     let folders = common.folders(&node)?;
     let _lock = if folders.bin.exists() { common.lock(&folders)? } else { None };
     let plan = install::plan_uninstall(&folders)?;

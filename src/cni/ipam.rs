@@ -3,7 +3,7 @@
 use super::json::parse_ip;
 use super::result::read_route;
 use super::{Args, Config, Field, Result, Role, Version, bridge};
-use crate::model::{Delegate, Family, Ipam, PoolSpec, Range, RangeSet};
+use crate::model::{Delegate, Family, Ipam, PoolSpec, Range, RangeSet, listed};
 use std::net::IpAddr;
 use std::path::PathBuf;
 
@@ -120,10 +120,7 @@ fn check_sets(sets: &[RangeSet], version: Version) -> std::result::Result<(), St
 
 fn check_request(sets: &[RangeSet], earlier: &[IpAddr], address: IpAddr) -> std::result::Result<(), String> {
     let Some(set) = sets.iter().find(|set| set.contains(address)) else {
-        return Err(format!(
-            "the requested address {address} is in no range ({})",
-            crate::model::listed(sets)
-        ));
+        return Err(format!("the requested address {address} is in no range ({})", listed(sets)));
     };
     if set.assign(address).is_none() {
         return Err(format!("the requested address {address} is the gateway"));

@@ -19,6 +19,7 @@ mod witnesses;
 
 use crate::agents::{Consul, Nomad};
 use crate::cni::DaemonSettings;
+use crate::model::listed;
 use crate::ops::daemon_state::Instance;
 use crate::store::Store;
 use anyhow::{Context, Result, anyhow};
@@ -116,7 +117,7 @@ fn announce(settings: &DaemonSettings, nomad: &Nomad, consul: Option<&Consul>) {
         "interval_seconds": settings.interval.as_secs_f64(),
         "grace_seconds": settings.grace.as_secs_f64(),
     });
-    let agents = crate::model::listed([nomad.describe()].into_iter().chain(consul.map(Consul::describe)));
+    let agents = listed([nomad.describe()].into_iter().chain(consul.map(Consul::describe)));
     Line::info("started", format!("the daemon asks {agents}")).with(fields).write();
     // The file may come later, and local repair does not need it.
     for error in

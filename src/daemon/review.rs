@@ -5,7 +5,7 @@ use super::inquirer::Inquirer;
 use super::log::Line;
 use super::passes::GRACE_SLACK;
 use super::services::Sweeper;
-use crate::agents::{Consul, Nomad};
+use crate::agents::{self, Consul, Nomad};
 use crate::plan::services::nomad_says;
 use crate::plan::verdict::NomadSays;
 use serde_json::json;
@@ -109,7 +109,7 @@ impl Review {
     fn list_active<'a>(
         &mut self,
         local: impl Iterator<Item = (&'a str, Option<&'a str>)>,
-    ) -> crate::agents::Result<HashSet<String>> {
+    ) -> agents::Result<HashSet<String>> {
         for (id, region) in local {
             if self.inquirer.node_id.is_none() {
                 self.inquirer.ask(id, region);

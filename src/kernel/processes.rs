@@ -1,7 +1,6 @@
 //! Which threads are in which network namespace.
 
 use super::host::net_inode;
-
 use super::unless;
 use crate::plan::verdict::Process;
 use nix::errno::Errno;

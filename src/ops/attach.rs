@@ -1,16 +1,14 @@
 //! ADD: converging on the attachment that a call asks for, from whatever is there.
 
-use super::allocate;
 use super::call::Call;
-use super::import;
 use super::lease::Gap;
-use super::mappings;
 use super::ports::Manner;
 use super::resume::{Start, prepare, unmet_request};
 use super::teardown::{Cause, teardown};
 use super::veth::Plugged;
 use super::{
-    Error, Node, Result, bridge, delegate, forwarding, lease, leftovers, loopback, ports, repair, veth,
+    Error, Node, Result, allocate, bridge, delegate, forwarding, import, lease, leftovers, loopback,
+    mappings, ports, repair, veth,
 };
 use crate::cni::{self, Interface, Outcome};
 use crate::kernel::{Device, Sandbox};
@@ -18,7 +16,8 @@ use crate::model::{
     Assigned, Dns, Event, EventKind, Ipam, Link, LinkSpec, PoolSpec, Record, Sections, listed,
 };
 use crate::plan::addressing;
-use crate::store::Lock;
+use crate::store::{self, Lock, Scope};
+use nix::errno::Errno;
 
 /// The part of the result that this call adds.
 pub fn attach(node: &Node, call: &Call) -> Result<Outcome> {
@@ -47,7 +46,7 @@ fn try_attach(node: &Node, call: &Call) -> Result<Outcome> {
     let dns = spec.pool().map(read_dns).transpose()?.unwrap_or_default();
     import::import_once(node, call.key.network(), spec.pool())?;
 
-    let lock = node.store.lock(crate::store::Scope::Attachment(&call.key))?;
+    let lock = node.store.lock(Scope::Attachment(&call.key))?;
     let (mut record, start) = prepare(node, &lock, call, sandbox.as_ref())?;
     let before = record.clone();
     let built = build(node, call, &mut record, sandbox.as_ref(), dns);
@@ -82,8 +81,7 @@ fn undo(node: &Node, lock: &Lock, attempted: &Record, sections: Sections, cause:
 
 fn read_dns(pool: &PoolSpec) -> Result<Dns> {
     let Some(path) = &pool.resolv_conf else { return Ok(Dns::default()) };
-    let bytes =
-        crate::store::read_limited(path).and_then(|bytes| bytes.ok_or(nix::errno::Errno::ENOENT.into()));
+    let bytes = store::read_limited(path).and_then(|bytes| bytes.ok_or(Errno::ENOENT.into()));
     let invalid = |error: std::io::Error| cni::Error::Invalid {
         key: "ipam.resolvConf".into(),
         problem: format!("cannot read {path:?}: {error}"),

@@ -3,7 +3,7 @@
 use super::{Error, Node, Result};
 use crate::cni::{self, Outcome};
 use crate::kernel::Sandbox;
-use crate::model::{Forwarding, Key, Labels, Record, Spec};
+use crate::model::{Forwarding, Key, Labels, Record, Spec, check_interface};
 use ipnetwork::IpNetwork;
 use std::path::PathBuf;
 
@@ -65,7 +65,7 @@ impl Call {
         let forwarding = Forwarding {
             spec: self.spec.forwarding.clone()?,
             addresses: self.addresses(record),
-            bridge: bridge.filter(|name| crate::model::check_interface(name).is_ok()),
+            bridge: bridge.filter(|name| check_interface(name).is_ok()),
         };
         Some(forwarding).filter(|forwarding| !forwarding.addresses.is_empty())
     }

@@ -3,17 +3,14 @@
 
 use super::attach::link_section;
 use super::call::Call;
-use super::import;
-use super::mappings;
+use super::observe::Observer;
 use super::ports::Manner;
-use super::{
-    Error, Failures, Node, Result, adopt, delegate, forwarding, lease, ports, recover, repair, veth,
-};
+use super::{Error, Failures, Node, Result};
+use super::{adopt, delegate, forwarding, import, lease, mappings, ports, recover, repair, veth};
 use crate::cni::Outcome;
 use crate::kernel::{Device, Sandbox};
-use crate::model::{
-    Assigned, Event, EventKind, Ipam, Key, Link, LinkSpec, Record, Sections, Spec, subnet_of,
-};
+use crate::model::{Assigned, Event, EventKind, Ipam, Key, Lease, Link, LinkSpec, PoolSpec, Ports};
+use crate::model::{Record, Sections, Spec, subnet_of};
 use crate::store::{Lock, Scope};
 
 pub fn check(node: &Node, call: &Call) -> Result<()> {
@@ -79,9 +76,7 @@ fn find_record(node: &Node, lock: &Lock, call: &Call, sandbox: Option<&Sandbox>)
     match (found, sandbox) {
         (Some(record), _) if node.is_current(&record) && !elsewhere(&record) => Ok(Some(record)),
         // Its record may still stand for a live sandbox, and is not this call's to replace.
-        (Some(record), _)
-            if record.boot == node.boot && !super::observe::Observer::new(node).is_dead(&record) =>
-        {
+        (Some(record), _) if record.boot == node.boot && !Observer::new(node).is_dead(&record) => {
             Err(Error::InTheWay(format!("{} is attached in another sandbox", call.key)))
         }
         (_, Some(sandbox)) => {
@@ -145,20 +140,9 @@ fn mend(
     });
     let before = record.clone();
     call.label(&mut record);
-    let addresses: Vec<Assigned> = expected.ips.iter().map(|(assigned, _)| *assigned).collect();
     if let Some(pool) = spec.pool() {
         if record.lease.is_none() {
-            let held = sandbox.map(|sandbox| sandbox.net.addresses(None)).transpose()?.unwrap_or_default();
-            let in_use: Vec<Assigned> = addresses
-                .iter()
-                .filter(|assigned| held.iter().any(|found| found.ip() == assigned.ip()))
-                .copied()
-                .collect();
-            record.lease = lease::of_addresses(pool, &in_use).or(lease::of_claims(
-                &call.key,
-                &pool.data_dir,
-                &pool.scope,
-            )?);
+            record.lease = lease_in_use(call, pool, sandbox, expected)?;
         }
         match &mut record.lease {
             Some(lease) => lease::take_over(lease, pool),
@@ -166,29 +150,10 @@ fn mend(
             None => {}
         }
     }
-    if let (Some(link), Some((inner, outer))) = (&spec.link, &ends) {
-        let fresh = link_section(node, call, &record, link, expected);
-        let veth_index = (outer.name != call.key.veth()).then_some(outer.index);
+    if let (Some(link), Some(ends)) = (&spec.link, &ends) {
         record.link = Some(match record.active_link().filter(|_| !record.recovered) {
-            // These two can change without a restart of the alloc.
-            Some(known) => Link {
-                spec: LinkSpec {
-                    hairpin: link.hairpin,
-                    port_isolation: link.port_isolation,
-                    ..known.spec.clone()
-                },
-                ..known.clone()
-            },
-            None => {
-                let mut adopted = Link { veth: outer.name.clone(), veth_index, mac: inner.mac, ..fresh };
-                // The config may name another bridge by now. The sandbox stays on the one it has.
-                if let Some(bridge) =
-                    outer.bridge.map(|index| node.net.device_at(index)).transpose()?.flatten()
-                {
-                    adopted.spec.bridge = bridge.name;
-                }
-                adopted
-            }
+            Some(known) => refreshed(known, link),
+            None => as_plugged(node, call, ends, link_section(node, call, &record, link, expected))?,
         });
         record.recovered = false;
     }
@@ -204,9 +169,49 @@ fn mend(
     if wanted.is_none() && record.sections() == Sections::NONE {
         return Ok(());
     }
+    enforce(node, spec, &before, record, wanted)
+}
 
+/// The lease of a sandbox without one on record: by the addresses that it has, or else by its claims.
+fn lease_in_use(
+    call: &Call,
+    pool: &PoolSpec,
+    sandbox: Option<&Sandbox>,
+    expected: &Outcome,
+) -> Result<Option<Lease>> {
+    let held = sandbox.map(|sandbox| sandbox.net.addresses(None)).transpose()?.unwrap_or_default();
+    let mut in_use: Vec<Assigned> = expected.ips.iter().map(|(assigned, _)| *assigned).collect();
+    in_use.retain(|assigned| held.iter().any(|found| found.ip() == assigned.ip()));
+    Ok(lease::of_addresses(pool, &in_use).or(lease::of_claims(&call.key, &pool.data_dir, &pool.scope)?))
+}
+
+/// Takes from `spec` the two keys that can change without a restart of the alloc.
+fn refreshed(known: &Link, spec: &LinkSpec) -> Link {
+    let spec = LinkSpec { hairpin: spec.hairpin, port_isolation: spec.port_isolation, ..known.spec.clone() };
+    Link { spec, ..known.clone() }
+}
+
+/// The `configured` section, corrected by the veth that the sandbox really has.
+fn as_plugged(node: &Node, call: &Call, (inner, outer): &(Device, Device), configured: Link) -> Result<Link> {
+    let veth_index = (outer.name != call.key.veth()).then_some(outer.index);
+    let mut link = Link { veth: outer.name.clone(), veth_index, mac: inner.mac, ..configured };
+    // The config may name another bridge by now. The sandbox stays on the one it has.
+    if let Some(bridge) = outer.bridge.map(|index| node.net.device_at(index)).transpose()?.flatten() {
+        link.spec.bridge = bridge.name;
+    }
+    Ok(link)
+}
+
+/// Saves the record with `wanted` as its ports, and brings the host in line with it.
+fn enforce(
+    node: &Node,
+    spec: &Spec,
+    before: &Record,
+    mut record: Record,
+    wanted: Option<Ports>,
+) -> Result<()> {
     let mut failures = Failures::default();
-    if let Some(flows) = failures.note(ports::publish(node, &before, &mut record, wanted, Manner::Yield)) {
+    if let Some(flows) = failures.note(ports::publish(node, before, &mut record, wanted, Manner::Yield)) {
         node.forget(flows);
         failures.note(repair::switches(node, &record, true));
     }

@@ -1,14 +1,13 @@
 //! One pass of `allocnet gc` or of the daemon: free the dead, repair the living, report the rest.
 
-use super::import;
 use super::observe::Observer;
 use super::repair::{self, Interfaces};
 use super::survey::{self, Entry, Subject};
-use super::{Failures, Node, Result, forwarding, free, leftovers, tidy};
+use super::{Failures, Node, Result, dead_rules, earlier_boots, forwarding, free, import, tidy};
 use crate::kernel::Device;
 use crate::model::{EventKind, Record};
-use crate::plan::verdict::{Facts, NomadSays, State};
-use crate::store::{self, Scope, Stored};
+use crate::plan::verdict::NomadSays;
+use crate::store::{self, Scope};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
@@ -49,8 +48,8 @@ pub struct Report {
 pub fn collect(node: &Node, options: &Options, mut ask: impl FnMut(&Record) -> NomadSays) -> Result<Report> {
     let (mut report, mut failures) = (Report::default(), Failures::default());
     let Options { dry_run, data_dirs } = options;
-    if !dry_run {
-        failures.note(free_earlier_boots(node, &mut report.freed));
+    if !dry_run && failures.note(is_first_of_boot(node)) == Some(true) {
+        report.freed = failures.note(earlier_boots::free_all(node)).unwrap_or_default();
     }
     let mut survey = survey::survey(node, data_dirs, &mut ask)?;
     if !dry_run && failures.note(import::if_due(node, &survey, data_dirs)) == Some(true) {
@@ -65,37 +64,15 @@ pub fn collect(node: &Node, options: &Options, mut ask: impl FnMut(&Record) -> N
         if freed { &mut report.freed } else { &mut report.kept }.push(entry);
     }
 
-    if let Some(host) = failures.note(Interfaces::read(node, &report.devices)) {
-        let living =
-            report.kept.iter().filter(|entry| entry.verdict.state != State::Dead).filter_map(Entry::record);
-        for record in living.filter(|record| node.is_current(record)) {
-            let faults = failures.note(repair::faults(node, &host, record)).unwrap_or_default();
-            if *dry_run {
-                report.repaired.extend(faults.iter().map(|fault| format!("{}: {fault}", record.key.id())));
-            } else if !faults.is_empty() {
-                failures.note(repair::attachment(node, record));
-            }
-        }
-    }
+    let faulty = faulty_attachments(node, &report, &mut failures);
     if *dry_run {
-        report.repaired.extend(failures.note(repair::rule_faults(node)).into_iter().flatten());
-        report.repaired.extend(failures.note(leftovers::sweep(node, true)).into_iter().flatten());
+        report.repaired = foresee_repairs(node, &faulty, &mut failures);
     } else {
-        let records: Vec<&Record> = report.kept.iter().filter_map(Entry::record).collect();
-        let all_known = !report.kept.iter().any(|entry| matches!(entry.subject, Subject::Unreadable(_)));
-        failures.note(repair::rules_of(node, &records, all_known));
-        failures.note(leftovers::sweep(node, false));
-        failures.note(forwarding::prune(node, &records));
-        failures
-            .note(node.pools(data_dirs.iter().cloned()).and_then(|pools| tidy::tidy(node, &pools, &records)));
-        let last = LastGc {
-            time: store::now(),
-            boot: node.boot.clone(),
-            freed: report.freed.len(),
-            errors: failures.0.len(),
-        };
-        // Only `status` reads the note, so a full disk need not fail the pass for it.
-        drop(node.store.lock(Scope::Collection).and_then(|_lock| node.store.save_note(LAST_GC_NOTE, &last)));
+        for (record, _) in faulty {
+            failures.note(repair::attachment(node, record));
+        }
+        mend_shared(node, &report.kept, data_dirs, &mut failures);
+        note_pass(node, report.freed.len(), failures.0.len());
     }
 
     for event in node.take_events() {
@@ -110,23 +87,48 @@ pub fn collect(node: &Node, options: &Options, mut ask: impl FnMut(&Record) -> N
     Ok(report)
 }
 
-/// A boot's first pass may find thousands of records that are dead at a glance. Freeing those
-/// first spares every later step from reading them and their claims again. What fails here is
-/// tried again, and reported, by the rest of the pass.
-fn free_earlier_boots(node: &Node, freed: &mut Vec<Entry>) -> Result<()> {
-    if node.store.note::<LastGc>(LAST_GC_NOTE)?.is_some_and(|last| last.boot == node.boot) {
-        return Ok(());
+fn is_first_of_boot(node: &Node) -> Result<bool> {
+    Ok(node.store.note::<LastGc>(LAST_GC_NOTE)?.is_none_or(|last| last.boot != node.boot))
+}
+
+/// The kept records that need repair, each with its faults.
+fn faulty_attachments<'a>(
+    node: &Node,
+    report: &'a Report,
+    failures: &mut Failures,
+) -> Vec<(&'a Record, Vec<String>)> {
+    let Some(host) = failures.note(Interfaces::read(node, &report.devices)) else { return Vec::new() };
+    let living = report.kept.iter().filter(|entry| !entry.verdict.is_dead()).filter_map(Entry::record);
+    living
+        .filter(|record| node.is_current(record))
+        .filter_map(|record| Some((record, failures.note(repair::faults(node, &host, record))?)))
+        .filter(|(_, faults)| !faults.is_empty())
+        .collect()
+}
+
+/// What a pass that is no dry run would repair, a line each.
+fn foresee_repairs(node: &Node, faulty: &[(&Record, Vec<String>)], failures: &mut Failures) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (record, faults) in faulty {
+        lines.extend(faults.iter().map(|fault| format!("{}: {fault}", record.key.id())));
     }
-    let observer = Observer::new(node);
-    for key in node.store.keys()? {
-        if let Ok(Stored::Record(record)) = node.store.load(&key)
-            && record.boot != node.boot
-        {
-            let entry = Entry::new(Subject::Record(record), Facts::EarlierBoot);
-            if matches!(free::if_still_dead(node, &observer, &entry), Ok(true)) {
-                freed.push(entry);
-            }
-        }
-    }
-    Ok(())
+    lines.extend(failures.note(repair::rule_faults(node)).into_iter().flatten());
+    lines.extend(failures.note(dead_rules::sweep(node, true)).into_iter().flatten());
+    lines
+}
+
+/// Brings what attachments share in line with those that were kept: rules, indexes and hints.
+fn mend_shared(node: &Node, kept: &[Entry], data_dirs: &[PathBuf], failures: &mut Failures) {
+    let records: Vec<&Record> = kept.iter().filter_map(Entry::record).collect();
+    let all_known = !kept.iter().any(|entry| matches!(entry.subject, Subject::Unreadable(_)));
+    failures.note(repair::rules_of(node, &records, all_known));
+    failures.note(dead_rules::sweep(node, false));
+    failures.note(forwarding::prune(node, &records));
+    failures.note(node.pools(data_dirs.iter().cloned()).and_then(|pools| tidy::tidy(node, &pools, &records)));
+}
+
+/// Only `status` and the next pass read the note, so a full disk need not fail this one for it.
+fn note_pass(node: &Node, freed: usize, errors: usize) {
+    let last = LastGc { time: store::now(), boot: node.boot.clone(), freed, errors };
+    drop(node.store.lock(Scope::Collection).and_then(|_lock| node.store.save_note(LAST_GC_NOTE, &last)));
 }

@@ -3,7 +3,7 @@
 use super::observe::Observer;
 use super::survey::{self, Entry, Subject};
 use super::teardown::{Cause, teardown};
-use super::{Node, Result, leftovers};
+use super::{Error, Node, Result, dead_rules};
 use crate::kernel::conntrack::Flows;
 use crate::model::{Event, EventKind, Key, Record, Sections};
 use crate::plan::verdict::{Facts, NomadSays, judge};
@@ -81,8 +81,7 @@ pub fn remove_claim(node: &Node, pool: &Pool, claim: &Claim, reason: &str, retur
         // While the claim stands, the address can have no new owner whose flows this would hit.
         node.forget(Flows { of: [claim.address].into(), ..Flows::default() });
     }
-    pool.remove(&lock, claim.address)?;
-    drop(lock);
+    pool.remove(lock, claim.address)?;
     let mut event = Event { network: pool.network.clone(), ..Event::new(EventKind::Freed, reason) };
     if let Some(key) = &key {
         event = Event::for_key(EventKind::Freed, key, reason);
@@ -100,7 +99,7 @@ pub fn remove_claim(node: &Node, pool: &Pool, claim: &Claim, reason: &str, retur
 pub fn reclaim(node: &Node, keys: &[Key], pools: &[Pool]) -> Result<()> {
     let survey = survey::survey_of(node, keys, pools, &[], survey::without_nomad)?;
     let observer = Observer::new(node);
-    let warn = |error: super::Error| node.log(Event::new(EventKind::Warned, error.to_string()));
+    let warn = |error: Error| node.log(Event::new(EventKind::Warned, error.to_string()));
     let mut from_reference = false;
     for entry in &survey.entries {
         let freed = match (&entry.facts, entry.record()) {
@@ -115,7 +114,7 @@ pub fn reclaim(node: &Node, keys: &[Key], pools: &[Pool]) -> Result<()> {
     }
     if from_reference {
         // Its DNAT rule would lead to whoever gets the address next.
-        leftovers::sweep(node, false).map(drop).unwrap_or_else(warn);
+        dead_rules::sweep(node, false).map(drop).unwrap_or_else(warn);
     }
     Ok(())
 }

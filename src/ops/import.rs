@@ -5,7 +5,7 @@ use super::observe::{Observer, named_path};
 use super::survey::{Entry, Survey};
 use super::{Failures, Node, Result, census, leftovers, recover};
 use crate::kernel::Sandbox;
-use crate::model::{Assigned, Event, EventKind, Key, Labels, Mapping, PoolSpec, Record};
+use crate::model::{Assigned, Event, EventKind, Key, Labels, Mapping, PoolSpec, Record, check_interface};
 use crate::store::claims::{Claim, Pool};
 use crate::store::{Lock, Scope, Stored, libcni};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -60,7 +60,7 @@ pub fn if_due(node: &Node, survey: &Survey, data_dirs: &[PathBuf]) -> Result<boo
 /// owner which one is its own.
 fn index_strangers(node: &Node, network: &str, spec: &PoolSpec) -> Result<()> {
     let mut strangers: BTreeMap<_, Option<Key>> = BTreeMap::new();
-    let in_use = match crate::model::check_interface(&spec.scope) {
+    let in_use = match check_interface(&spec.scope) {
         Ok(()) => node
             .net
             .device(&spec.scope)?
@@ -118,80 +118,45 @@ impl Traces {
 /// Gives a record to every attachment on the host that exists and has none. `data_dirs` adds to
 /// the usual folders of claims.
 pub fn import(node: &Node, _import: &Lock, data_dirs: impl IntoIterator<Item = PathBuf>) -> Result<()> {
-    let known: HashSet<Key> = node
-        .store
-        .records()?
-        .into_iter()
-        .filter(|record| record.boot == node.boot)
-        .map(|record| record.key)
-        .collect();
+    let records = node.store.records()?.into_iter();
+    let known: HashSet<Key> =
+        records.filter(|record| record.boot == node.boot).map(|record| record.key).collect();
     let mut lost = Vec::new();
     for veth in node.net.devices(None)? {
         let key = veth.alias.as_deref().and_then(Key::from_alias);
         lost.extend(key.filter(|key| !known.contains(key) && key.veth() == veth.name).map(|key| (key, veth)));
     }
-    let mut traces: BTreeMap<Key, Traces> = BTreeMap::new();
-    let known_files: HashSet<String> = known.iter().map(libcni::file_name).collect();
-    for entry in libcni::entries(node.boot_time, |name| !known_files.contains(name))? {
-        let libcni::Entry { key, netns, addresses, mappings, labels } = entry;
-        traces.insert(key, Traces { netns, addresses, claims: Vec::new(), mappings: Some(mappings), labels });
-    }
     let pools = node.pools(data_dirs)?;
-    for pool in &pools {
-        for claim in pool.claims()?.into_iter().filter(|claim| claim.modified >= node.boot_time) {
-            if let Some(key) = claim.key(&pool.network).filter(|key| !known.contains(key)) {
-                traces.entry(key).or_default().claims.push(claim);
-            }
-        }
-    }
+    let mut traces = read_traces(node, &known, &pools)?;
     if lost.is_empty() && traces.is_empty() {
         return Ok(());
     }
 
     let (observer, elements, mut failures) =
         (Observer::new(node), recover::all_elements(node)?, Failures::default());
-    // Whoever holds an attachment's lock is writing or removing its record.
-    let unrecorded = |key: &Key| -> Result<Option<Lock>> {
-        let lock = node.store.lock_within(Scope::Attachment(key), Duration::ZERO)?;
-        Ok(match node.store.load(key)? {
-            Stored::Missing | Stored::Torn => lock,
-            Stored::Record(record) if record.boot != node.boot => lock,
-            _ => None,
-        })
-    };
     for (key, veth) in &lost {
         traces.remove(key);
-        if let Some(lock) =
-            unrecorded(key)?.filter(|_| node.store.load(key).is_ok_and(|stored| stored.record().is_none()))
+        if let Some(lock) = lock_unrecorded(node, key)?
+            && node.store.load(key).is_ok_and(|stored| stored.record().is_none())
             && node.net.device_at(veth.index)?.is_some()
         {
             failures.note(recover::rebuild(node, &lock, &observer, &elements, key, veth));
         }
     }
-    let mut namers: HashMap<IpAddr, usize> = HashMap::new();
-    let recorded = node
-        .current_records()?
-        .iter()
-        .flat_map(Record::addresses)
-        .map(|address| address.ip())
-        .collect::<Vec<_>>();
-    for address in traces.values().flat_map(Traces::expected).chain(recorded) {
-        *namers.entry(address).or_default() += 1;
-    }
+    let namers = count_namers(&traces, &node.current_records()?);
     let uncached: Vec<&Key> =
         traces.iter().filter(|(_, traces)| traces.mappings.is_none()).map(|(key, _)| key).collect();
     let mut in_rules = failures.note(leftovers::mappings(node, &uncached)).unwrap_or_default();
-    for (key, mut traces) in traces {
-        traces.mappings = traces.mappings.or(in_rules.remove(&key));
-        let mut adopt = || -> Result<()> {
-            if let Some(_lock) = unrecorded(&key)?
+    for (key, traces) in traces {
+        let adopt = || -> Result<()> {
+            if let Some(_lock) = lock_unrecorded(node, &key)?
                 && let Some((sandbox, named)) = find_sandbox(&observer, &key, &traces, &namers)?
                 && let Some(record) = describe(node, &pools, &key, &sandbox, &traces.addresses)?
             {
                 // An address alone is too little proof to delete a veth by.
                 let link = record.link.filter(|_| named);
-                let record = Record { labels: std::mem::take(&mut traces.labels), link, ..record };
-                save(node, record, traces.mappings.take().unwrap_or_default(), &elements)?;
+                let mappings = traces.mappings.or(in_rules.remove(&key)).unwrap_or_default();
+                save(node, Record { labels: traces.labels, link, ..record }, mappings, &elements)?;
             }
             Ok(())
         };
@@ -202,8 +167,46 @@ pub fn import(node: &Node, _import: &Lock, data_dirs: impl IntoIterator<Item = P
     Ok(())
 }
 
-/// The sandbox whose interface has the traced addresses, and whether a name led to it. `namers`
-/// counts the attachments that name each address.
+/// What libcni's cache and the claims of this boot say of attachments that are not `known`.
+fn read_traces(node: &Node, known: &HashSet<Key>, pools: &[Pool]) -> Result<BTreeMap<Key, Traces>> {
+    let mut traces: BTreeMap<Key, Traces> = BTreeMap::new();
+    let known_files: HashSet<String> = known.iter().map(libcni::file_name).collect();
+    for entry in libcni::entries(node.boot_time, |name| !known_files.contains(name))? {
+        let libcni::Entry { key, netns, addresses, mappings, labels } = entry;
+        traces.insert(key, Traces { netns, addresses, claims: Vec::new(), mappings: Some(mappings), labels });
+    }
+    for pool in pools {
+        for claim in pool.claims()?.into_iter().filter(|claim| claim.modified >= node.boot_time) {
+            if let Some(key) = claim.key(&pool.network).filter(|key| !known.contains(key)) {
+                traces.entry(key).or_default().claims.push(claim);
+            }
+        }
+    }
+    Ok(traces)
+}
+
+/// The lock of an attachment without a record of this boot. Whoever else holds it is writing or
+/// removing the record, so it is not waited for.
+fn lock_unrecorded(node: &Node, key: &Key) -> Result<Option<Lock>> {
+    let lock = node.store.lock_within(Scope::Attachment(key), Duration::ZERO)?;
+    Ok(match node.store.load(key)? {
+        Stored::Missing | Stored::Torn => lock,
+        Stored::Record(record) if record.boot != node.boot => lock,
+        _ => None,
+    })
+}
+
+/// How many attachments name each address.
+fn count_namers(traces: &BTreeMap<Key, Traces>, records: &[Record]) -> HashMap<IpAddr, usize> {
+    let recorded = records.iter().flat_map(Record::addresses).map(|address| address.ip());
+    let mut namers = HashMap::new();
+    for address in traces.values().flat_map(Traces::expected).chain(recorded) {
+        *namers.entry(address).or_default() += 1;
+    }
+    namers
+}
+
+/// The sandbox whose interface has the traced addresses, and whether a name led to it.
 fn find_sandbox(
     observer: &Observer,
     key: &Key,

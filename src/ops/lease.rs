@@ -177,7 +177,7 @@ pub fn release(node: &Node, record: &Record, by_name: bool, keep_hint: bool) -> 
                 || (by_name
                     && (claim.belongs_to(&record.key) || (claim.may_belong_to(&record.key) && indexed()?)))
             {
-                pool.remove(&lock, address)?;
+                pool.remove(lock, address)?;
             }
             Ok(())
         };

@@ -1,10 +1,10 @@
 //! What a call's mappings stand for on this host, and what the host itself has against them.
 
 use super::{Error, Node, Result};
-use crate::kernel::{listeners, processes};
-use crate::model::{Localnet, OnPortInUse, PortSpec, Ports, PublishOn, Record, Socket, listed};
+use crate::kernel::{Sandbox, listeners, processes};
+use crate::model::{Localnet, OnPortInUse, PortSpec, Ports, PublishOn, Record, SandboxId, Socket, listed};
 use crate::plan::addressing;
-use crate::plan::ports::{self};
+use crate::plan::ports;
 use ipnetwork::IpNetwork;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -40,11 +40,9 @@ pub fn section(
         (Some(target), None) => {
             let index = node.net.route_to(target.ip())?.and_then(|route| route.device);
             let device = index.map(|index| node.net.device_at(index)).transpose()?.flatten();
-            let own_peer = |sandbox: &crate::model::SandboxId, number: i32| {
+            let own_peer = |sandbox: &SandboxId, number: i32| {
                 Ok::<_, Error>(
-                    crate::kernel::Sandbox::open(&sandbox.path)?
-                        .map(|sandbox| node.net.id_of(&sandbox))
-                        .transpose()?
+                    Sandbox::open(&sandbox.path)?.map(|sandbox| node.net.id_of(&sandbox)).transpose()?
                         == Some(Some(number)),
                 )
             };

@@ -137,6 +137,11 @@ impl Node {
         self.events.borrow().iter().any(|event| kinds.contains(&event.kind))
     }
 
+    /// Counts what a helper thread has logged among this operation's events.
+    pub fn adopt_events(&self, events: Vec<Event>) {
+        self.events.borrow_mut().extend(events);
+    }
+
     /// What was logged since the last call of this.
     pub fn take_events(&self) -> Vec<Event> {
         self.events.take()

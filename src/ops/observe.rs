@@ -2,7 +2,7 @@
 //! must be made after the leases that it judges were read. What it cannot see is never "gone".
 
 use super::census::Census;
-use super::{Node, Result, veth};
+use super::{Error, Node, Result, veth};
 use crate::kernel::host::{self, INITIAL_PID_NAMESPACE, Mounts};
 use crate::kernel::processes::{self, Threads};
 use crate::kernel::{Device, Sandbox, VISITOR};
@@ -12,6 +12,7 @@ use crate::store::claims::Claim;
 use crate::store::{self, libcni};
 use std::cell::{Cell, OnceCell};
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -85,7 +86,7 @@ impl<'a> Observer<'a> {
     }
 
     /// Whether no sandbox holds `address`, for certain.
-    pub fn is_unheld(&self, address: std::net::IpAddr) -> bool {
+    pub fn is_unheld(&self, address: IpAddr) -> bool {
         self.census().blind.is_none() && !self.census().in_sandboxes.contains_key(&address)
     }
 
@@ -240,7 +241,7 @@ impl<'a> Observer<'a> {
 
     /// What can be seen of the sandbox of a record of this boot.
     pub fn sandbox(&self, record: &Record) -> SandboxFacts {
-        let failed = |error: super::Error| SandboxFacts {
+        let failed = |error: Error| SandboxFacts {
             blind: Some(error.to_string()),
             reachable: true,
             ..SandboxFacts::default()

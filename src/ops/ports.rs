@@ -8,7 +8,7 @@ use crate::model::{Binding, Key, Ports, Record, Socket, listed};
 use crate::plan::ports::{self, Activity, Admission, Claimants};
 use crate::plan::verdict::{Facts, judge};
 use crate::rules::elements::Slot;
-use crate::store::{self, Scope, Stored};
+use crate::store::{self, Lock, Scope, Stored};
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
@@ -128,18 +128,7 @@ pub fn publish(
     }
     let after = Record { ports: wanted.map(|section| Ports { bindings, ..section }), ..record.clone() };
 
-    let mut flows = Flows::default();
-    let dropped: BTreeSet<u16> = numbers(before).difference(&port_numbers).copied().collect();
-    let staying: BTreeSet<Socket> = after.bindings().iter().map(|binding| binding.socket).collect();
-    if former.keys().any(|socket| !staying.contains(socket)) {
-        // The record is all that knows the old mappings, so they go before it forgets them.
-        let mut trimmed = before.clone();
-        trimmed
-            .ports
-            .iter_mut()
-            .for_each(|section| section.bindings.retain(|binding| staying.contains(&binding.socket)));
-        flows = ruleset::apply(node, &host, before, &trimmed)?;
-    }
+    let mut flows = withdraw_dropped(node, &host, before, &after)?;
     // The index goes first: it may name too much, and never too little.
     node.store.index_ports(&after.key, &port_numbers)?;
     if after != *before || node.store.load(&after.key)? == Stored::Missing {
@@ -152,14 +141,26 @@ pub fn publish(
     }
     *record = after;
     flows.extend(ruleset::apply(node, &host, before, record)?);
-    node.store.unindex_ports(&record.key, &dropped)?;
+    node.store.unindex_ports(&record.key, &(&numbers(before) - &port_numbers))?;
     drop(host);
-    if !warnings.is_empty() {
-        let more =
-            Some(warnings.len() - 1).filter(|more| *more > 0).map(|more| format!(" (and {more} more)"));
-        node.warn(record, format!("{}{}", warnings.swap_remove(0), more.unwrap_or_default()));
+    match warnings.as_slice() {
+        [] => {}
+        [only] => node.warn(record, only.clone()),
+        [first, rest @ ..] => node.warn(record, format!("{first} (and {} more)", rest.len())),
     }
     Ok(flows)
+}
+
+/// The record is all that knows the mappings that `after` lacks, so they go before it forgets them.
+fn withdraw_dropped(node: &Node, host: &Lock, before: &Record, after: &Record) -> Result<Flows> {
+    let staying: BTreeSet<Socket> = after.bindings().iter().map(|binding| binding.socket).collect();
+    let stays = |binding: &Binding| staying.contains(&binding.socket);
+    if before.bindings().iter().all(stays) {
+        return Ok(Flows::default());
+    }
+    let mut trimmed = before.clone();
+    trimmed.ports.iter_mut().for_each(|section| section.bindings.retain(stays));
+    ruleset::apply(node, host, before, &trimmed)
 }
 
 fn rank(admission: Admission, socket: &Socket, warnings: &mut Vec<String>) -> Result<i64> {

@@ -4,7 +4,7 @@ use super::observe::{Observer, named_path};
 use super::{Error, Node, Result, adopt, lease, ports};
 use crate::kernel::{Device, Sandbox};
 use crate::model::{
-    Assigned, Binding, Event, EventKind, Key, Link, LinkSpec, Localnet, Mapping, PortSpec, Ports, Record,
+    Assigned, Binding, Event, EventKind, Key, Link, LinkSpec, Localnet, Mac, Mapping, PortSpec, Ports, Record,
 };
 use crate::plan::addressing;
 use crate::rules::elements::{Element, Item, Set};
@@ -74,7 +74,7 @@ pub fn rebuild(
         .transpose()?
         .flatten();
     let pinned = own.iter().find_map(|element| match element.slot.item {
-        Item::InterfaceAndMac(_, mac) => Some(crate::model::Mac(mac)),
+        Item::InterfaceAndMac(_, mac) => Some(Mac(mac)),
         _ => None,
     });
     let spec = LinkSpec {

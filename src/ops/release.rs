@@ -3,7 +3,7 @@
 use super::observe::Observer;
 use super::survey::{self, Entry, Subject, without_nomad};
 use super::teardown::{Cause, teardown};
-use super::{Error, Failures, Node, Result, census, free, leftovers, recover};
+use super::{Error, Failures, Node, Result, census, dead_rules, free, recover};
 use crate::model::{Event, EventKind, Key, Record, Sections};
 use crate::plan::release::{has_prefix, objection, only_match};
 use crate::plan::verdict::{Facts, judge};
@@ -47,7 +47,7 @@ pub fn release(node: &Node, request: &Request) -> Result<Report> {
     });
     if chosen.iter().any(|entry| entry.record().is_none_or(Record::may_have_leftovers)) {
         // Its DNAT rule would lead to whoever gets the address next.
-        failures.note(leftovers::sweep(node, false));
+        failures.note(dead_rules::sweep(node, false));
     }
     Ok(Report { released: chosen, errors: failures.0 })
 }

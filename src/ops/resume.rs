@@ -5,9 +5,11 @@ use super::lease::Gap;
 use super::observe::Observer;
 use super::teardown::{Cause, strip_addresses, teardown};
 use super::{Error, Node, Result, adopt, lease, leftovers, recover, veth};
-use crate::kernel::Sandbox;
+use crate::kernel::conntrack::Flows;
+use crate::kernel::{Device, Sandbox};
 use crate::model::{PoolSpec, Record, Sections};
 use crate::store::Lock;
+use std::net::IpAddr;
 
 /// What ADD found, which decides what a failure undoes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,22 +28,7 @@ pub fn prepare(node: &Node, lock: &Lock, call: &Call, sandbox: Option<&Sandbox>)
     if let Some(sandbox) = sandbox.filter(|_| spec.link.is_some())
         && let Some(inner) = sandbox.net.device(key.ifname())?
     {
-        if found.as_ref().is_none_or(|record| {
-            !node.is_current(record) || (record.link.is_none() && !record.is_own_attachment())
-        }) {
-            found =
-                adopt::from_call(node, lock, call, spec.pool().map(|pool| pool.data_dir.clone()), sandbox)?
-                    .or(found);
-        }
-        let ours = found.as_ref().map(|record| veth::host_end(node, record)).transpose()?.flatten();
-        if ours.is_none()
-            || veth::peer_of(node, sandbox, &inner)?.map(|outer| outer.index) != ours.map(|outer| outer.index)
-        {
-            return Err(Error::InTheWay(format!(
-                "the interface {} already exists in {:?} and is not this attachment's; remove it or use another CNI_IFNAME",
-                inner.name, call.netns
-            )));
-        }
+        found = Some(owner_of_interface(node, lock, call, sandbox, &inner, found)?);
     }
 
     let id = sandbox.map(|sandbox| sandbox.id.clone());
@@ -75,29 +62,52 @@ pub fn prepare(node: &Node, lock: &Lock, call: &Call, sandbox: Option<&Sandbox>)
     }
 
     leave_old_sandbox(node, &record)?;
-    let fits = |lease: &crate::model::Lease, pool: &PoolSpec| {
-        lease::fits(lease, pool) && unmet_request(&record, pool).is_none()
-    };
-    let keeps_lease = record
-        .lease
-        .as_ref()
-        .zip(spec.pool())
-        .is_some_and(|(lease, pool)| !lease.passive && fits(lease, pool));
-    if !keeps_lease
-        || !node.is_current(&record)
-        || lease::gaps(node, &record)?.iter().any(|gap| matches!(gap, Gap::Lost(_)))
-    {
+    if !keeps_lease(node, &record, spec.pool())? {
         return start_over(&record, "it is being attached again in a new sandbox");
     }
-    node.forget(crate::kernel::conntrack::Flows {
-        of: lease::still_owned(node, &record)?.into_iter().collect(),
-        ..Default::default()
-    });
+    node.forget(Flows { of: lease::still_owned(node, &record)?.into_iter().collect(), ..Flows::default() });
     record.sandbox = id;
     record.host = node.host;
     rename_veth(&mut record);
     node.store.save(&record)?;
     Ok((record, Start::Returning))
+}
+
+/// The record, `found` or adopted, whose veth ends in `inner`. Anybody else's interface is refused.
+fn owner_of_interface(
+    node: &Node,
+    lock: &Lock,
+    call: &Call,
+    sandbox: &Sandbox,
+    inner: &Device,
+    mut found: Option<Record>,
+) -> Result<Record> {
+    let explains =
+        |record: &Record| node.is_current(record) && (record.link.is_some() || record.is_own_attachment());
+    if !found.as_ref().is_some_and(explains) {
+        let data_dir = call.spec.pool().map(|pool| pool.data_dir.clone());
+        found = adopt::from_call(node, lock, call, data_dir, sandbox)?.or(found);
+    }
+    if let Some(record) = found
+        && let Some(ours) = veth::host_end(node, &record)?
+        && veth::peer_of(node, sandbox, inner)?.is_some_and(|outer| outer.index == ours.index)
+    {
+        return Ok(record);
+    }
+    Err(Error::InTheWay(format!(
+        "the interface {} already exists in {:?} and is not this attachment's; remove it or use another CNI_IFNAME",
+        inner.name, call.netns
+    )))
+}
+
+/// Whether the record's lease is whole, and still is what `pool` asks for.
+fn keeps_lease(node: &Node, record: &Record, pool: Option<&PoolSpec>) -> Result<bool> {
+    let (Some(lease), Some(pool)) = (&record.lease, pool) else { return Ok(false) };
+    Ok(!lease.passive
+        && lease::fits(lease, pool)
+        && unmet_request(record, pool).is_none()
+        && node.is_current(record)
+        && !lease::gaps(node, record)?.iter().any(|gap| matches!(gap, Gap::Lost(_))))
 }
 
 /// The next veth gets allocnet's own name, whatever the last one had.
@@ -126,7 +136,7 @@ fn leave_old_sandbox(node: &Node, record: &Record) -> Result<()> {
     }
 }
 
-pub fn unmet_request(record: &Record, pool: &PoolSpec) -> Option<std::net::IpAddr> {
+pub fn unmet_request(record: &Record, pool: &PoolSpec) -> Option<IpAddr> {
     let has: Vec<_> = record.addresses().iter().map(|address| address.ip()).collect();
     pool.requested.iter().copied().find(|address| !has.contains(address))
 }

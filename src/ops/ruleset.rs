@@ -5,12 +5,15 @@ use super::observe::Observer;
 use super::{Node, Result, ports};
 use crate::kernel::conntrack::Flows;
 use crate::kernel::nft::{Change, Listed};
-use crate::model::{Event, EventKind, Record, Sections, subnet_of};
+use crate::model::{Event, EventKind, Record, Sections, is_own_veth, subnet_of};
 use crate::plan::ports::Claimants;
 use crate::rules::elements::{self, Element, Item, Set, Slot};
 use crate::rules::layout::{self, Rule, Table};
 use crate::store::{Lock, Stored};
+use ipnetwork::IpNetwork;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::fmt;
+use std::net::IpAddr;
 
 /// Up to this many elements are asked for one by one; beyond it their sets are listed.
 const MAX_LOOKUPS: usize = 64;
@@ -78,7 +81,7 @@ fn read_slots(node: &Node, slots: &BTreeSet<Slot>) -> Result<Elements> {
 
 /// An element's owner without a readable record may be alive, and its veth is the proof.
 fn has_veth(node: &Node, element: &Element) -> bool {
-    crate::model::is_own_veth(element.owner()) && !matches!(node.net.device(element.owner()), Ok(None))
+    is_own_veth(element.owner()) && !matches!(node.net.device(element.owner()), Ok(None))
 }
 
 /// Moves one attachment's rules from `before` to `after`, and with them those of the other
@@ -128,19 +131,24 @@ pub fn apply(node: &Node, host: &Lock, before: &Record, after: &Record) -> Resul
         .collect();
     changes.extend(difference(&wanted, &present, may_remove));
     node.netfilter()?.commit(&changes)?;
-    for change in &changes {
+    log_takeovers(node, &changes, &known, after);
+    Ok(outdated_flows(&changes))
+}
+
+/// Logs each port that `changes` pass from `former` to another of the records, known by their veths.
+fn log_takeovers(node: &Node, changes: &[Change], known: &HashMap<String, &Record>, former: &Record) {
+    for change in changes {
         if let Change::Add(element @ Element { slot: Slot { item: Item::Port(socket), .. }, .. }) = change
-            && let Some(heir) = known.get(element.owner()).filter(|heir| heir.key != after.key)
+            && let Some(heir) = known.get(element.owner()).filter(|heir| heir.key != former.key)
         {
             let event = Event::for_record(
                 EventKind::Attached,
                 heir,
-                format!("takes over {socket} from {}", after.key.id()),
+                format!("takes over {socket} from {}", former.key.id()),
             );
             node.log(Event { ports: vec![*socket], ..event });
         }
     }
-    Ok(outdated_flows(&changes))
 }
 
 /// Removes the elements of `sections` that name an attachment whose record is lost.
@@ -168,13 +176,33 @@ pub struct Drift {
 }
 
 impl Drift {
+    /// `subnets` has the subnet of each attachment's address.
+    fn of(changes: Vec<Change>, subnets: &HashMap<IpAddr, IpNetwork>) -> Self {
+        let (mut flows, mut missing, mut stale) = (outdated_flows(&changes), 0, 0);
+        for change in &changes {
+            match change {
+                Change::Add(Element {
+                    slot: Slot { set: Set::Masquerade(_), item: Item::Address(address) },
+                    ..
+                }) => {
+                    flows.unmasqueraded.extend(subnets.get(address).map(|subnet| (*address, *subnet)));
+                    missing += 1;
+                }
+                Change::Add(_) | Change::AddRule(..) => missing += 1,
+                Change::Reset(_) => {}
+                _ => stale += 1,
+            }
+        }
+        Self { changes, flows, missing, stale }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.changes.is_empty()
     }
 }
 
-impl std::fmt::Display for Drift {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for Drift {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "nftables: {} missing and {} stale rules and elements", self.missing, self.stale)
     }
 }
@@ -206,7 +234,7 @@ pub fn drift_from(node: &Node, records: &[&Record], all_known: bool) -> Result<D
         records().flat_map(Record::addresses).map(|address| (address.ip(), subnet_of(address))).collect();
 
     let (netfilter, observer) = (node.netfilter()?, Observer::new(node));
-    let mut drift = Drift::default();
+    let mut changes = Vec::new();
     for table in Table::BOTH {
         let wanted =
             records().flat_map(|record| elements::of(record, |binding| claimants.holds(record, binding)));
@@ -233,47 +261,42 @@ pub fn drift_from(node: &Node, records: &[&Record], all_known: bool) -> Result<D
         let prune = all_known && spared.is_empty();
         wanted.extend(spared);
         if !intact {
-            drift.changes.push(Change::Reset(table));
+            changes.push(Change::Reset(table));
             (listed, present) = Default::default();
         }
         let needed = || fixed.iter().chain(shared);
-        drift
-            .changes
+        changes
             .extend(missing(needed(), &listed).into_iter().map(|rule| Change::AddRule(table, rule.clone())));
-        let needed: HashSet<(&str, &str)> =
-            needed().map(|rule| (rule.chain, rule.comment.as_str())).collect();
-        for Listed { chain, handle, comment, .. } in
-            listed.iter().filter(|rule| prune && !needed.contains(&(&rule.chain, &rule.comment)))
-        {
-            // route_localnet stays on for as long as the interface exists, and so must its guard.
-            if layout::guarded_interface(comment).is_none_or(|name| matches!(node.net.device(name), Ok(None)))
-            {
-                drift.changes.push(Change::DeleteRule {
-                    place: table.into(),
-                    chain: chain.clone(),
-                    handle: *handle,
-                });
-            }
+        if prune {
+            changes.extend(surplus(node, table, needed(), &listed));
         }
-        drift.changes.extend(difference(&wanted, &present, |_| true));
+        changes.extend(difference(&wanted, &present, |_| true));
     }
+    Ok(Drift::of(changes, &addresses))
+}
 
-    drift.flows = outdated_flows(&drift.changes);
-    for change in &drift.changes {
-        match change {
-            Change::Add(Element {
-                slot: Slot { set: Set::Masquerade(_), item: Item::Address(address) },
-                ..
-            }) => {
-                drift.flows.unmasqueraded.extend(addresses.get(address).map(|subnet| (*address, *subnet)));
-                drift.missing += 1;
-            }
-            Change::Add(_) | Change::AddRule(..) => drift.missing += 1,
-            Change::Reset(_) => {}
-            _ => drift.stale += 1,
-        }
-    }
-    Ok(drift)
+/// The changes that remove the `listed` rules which are not `needed`.
+fn surplus<'a>(
+    node: &Node,
+    table: Table,
+    needed: impl Iterator<Item = &'a Rule>,
+    listed: &[Listed],
+) -> Vec<Change> {
+    let needed: HashSet<(&str, &str)> = needed.map(|rule| (rule.chain, rule.comment.as_str())).collect();
+    // route_localnet stays on for as long as the interface exists, and so must its guard.
+    let guards = |rule: &Listed| {
+        layout::guarded_interface(&rule.comment)
+            .is_some_and(|name| !matches!(node.net.device(name), Ok(None)))
+    };
+    listed
+        .iter()
+        .filter(|rule| !needed.contains(&(&rule.chain, &rule.comment)) && !guards(rule))
+        .map(|rule| Change::DeleteRule {
+            place: table.into(),
+            chain: rule.chain.clone(),
+            handle: rule.handle,
+        })
+        .collect()
 }
 
 /// Applies [`drift`]. Returns the flows to forget once the lock is released.

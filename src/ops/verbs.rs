@@ -1,12 +1,10 @@
 //! The protocol's two verbs on a whole network: GC and STATUS.
 
-use super::allocate;
-use super::import;
 use super::observe::Observer;
 use super::survey::{self, Entry, Subject};
 use super::teardown::{Cause, teardown};
-use super::{Error, Failures, Node, Result, delegate, free, leftovers};
-use crate::model::{Ipam, Key, Sections, Spec};
+use super::{Error, Failures, Node, Result, allocate, dead_rules, delegate, free, import};
+use crate::model::{Ipam, Key, Record, Sections, Spec};
 use crate::plan::verdict::Facts;
 use crate::store::Scope;
 use crate::store::claims::{Claim, Pool};
@@ -52,7 +50,7 @@ pub fn gc(
         });
     }
     if sections.link {
-        failures.note(leftovers::sweep(node, false));
+        failures.note(dead_rules::sweep(node, false));
     }
     if let Some(Ipam::Delegate(plugin)) = &spec.ipam {
         failures.note(delegate::call(plugin, "GC", None));
@@ -60,7 +58,7 @@ pub fn gc(
     failures.finish()
 }
 
-fn remove_idle(node: &Node, record: &crate::model::Record, sections: Sections) -> Result<bool> {
+fn remove_idle(node: &Node, record: &Record, sections: Sections) -> Result<bool> {
     let Some(lock) = node.store.lock_within(Scope::Attachment(&record.key), Duration::ZERO)? else {
         return Ok(false);
     };

@@ -141,7 +141,6 @@ fn configure_inside(sandbox: &Sandbox, inner: &Device, link: &Link) -> Result<()
         sandbox.net.set_arp_notify(inner)?;
         sandbox.run(|| {
             let v6 = |setting: &str| Sysctl::of(Family::V6, name, setting);
-
             v6("accept_dad").set(dad)?;
             if dad {
                 v6("enhanced_dad").set(true)?;

@@ -131,8 +131,10 @@ impl Pool {
         files::replace(&self.path(address), &self.path(DRAFT), contents(key).as_bytes(), Some(stamp))
     }
 
-    pub fn remove(&self, _: &Lock, address: IpAddr) -> Result<()> {
-        files::remove(&self.path(address))
+    /// Ends the lock. Freeing a file's blocks can wait for the disk, so the file stays open until then.
+    pub fn remove(&self, lock: Lock, address: IpAddr) -> Result<()> {
+        let _open = File::open(self.path(address));
+        files::remove(&self.path(address)).inspect(|()| drop(lock))
     }
 
     /// Removes what a killed [`Self::write`] left.

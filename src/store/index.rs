@@ -1,5 +1,5 @@
 //! Indexes from an address or a port to attachments, which keep a call's cost flat. They are
-//! written after the record and may name too much, so readers check against the record.
+//! written before the record and may name too much, so readers check against the record.
 
 use super::{Result, Scope, Store, files};
 use crate::model::Key;

@@ -1,6 +1,8 @@
 //! Many calls, many mappings and many ports, and what a call may start.
 
 use std::fs::File;
+use std::net::IpAddr;
+use std::thread;
 
 use crate::fixtures::*;
 
@@ -103,4 +105,41 @@ fn a_lock_that_is_never_released_ends_in_a_refusal() {
     node.add(&network, &node.sandbox()).refused(11, &[CLAIMS]);
 
     node.assert_empty();
+}
+
+/// Enough leases for gc to share them out among threads.
+#[test]
+fn gc_frees_hundreds_from_an_earlier_boot_while_allocs_return() {
+    let mut node = Node::boot();
+    let network = Network::nomad(Role::DropIn);
+    // IPAM does nothing inside the namespace, so all leases can share one.
+    let shared = node.sandbox();
+    let lease = |node: &Node, id: &str| {
+        let sandbox = Sandbox::named(id).with_path(&shared.path);
+        let mut input = network.stdin_for(&network.plugins()[1], &sandbox, None);
+        input["type"] = json!("host-local");
+        node.call(&network, "ADD", &sandbox, &input).ipv4()
+    };
+    let allocs: Vec<_> = (0..300).map(|_| alloc_id()).map(|id| (lease(&node, &id), id)).collect();
+    node.reboot();
+    node.create(&shared);
+    let (early, during, late) = (&allocs[..1], &allocs[1..41], &allocs[290..]);
+    let come_back = |allocs: &[(IpAddr, String)]| {
+        allocs.iter().for_each(|(address, id)| assert_eq!(lease(&node, id), *address));
+    };
+
+    come_back(early);
+    let report = thread::scope(|scope| {
+        scope.spawn(|| come_back(during));
+        node.gc()
+    });
+
+    let freed = ids(&report["freed"]);
+    assert!(allocs[41..].iter().all(|(_, id)| freed.contains(&id.as_str())), "{report}");
+    assert_eq!(report["errors"], json!([]));
+    let mut claims = node.claims();
+    claims.sort_unstable();
+    assert_eq!(claims, Vec::from_iter(allocs[..41].iter().map(|(address, _)| *address)));
+    assert_eq!(node.list(RECORDS).len(), 41);
+    come_back(late);
 }

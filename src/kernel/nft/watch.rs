@@ -2,7 +2,7 @@
 
 use super::HEADER;
 use crate::kernel::netlink::{Attributes, Channel};
-use crate::kernel::{Result, Step};
+use crate::kernel::{Result, Step, unless};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::errno::Errno;
 use nix::libc;
@@ -64,6 +64,6 @@ impl Watch {
                     attributes.text(TABLE_NAME).is_some_and(|name| self.tables.contains(&name.as_str()));
             }
         });
-        Ok(crate::kernel::unless(&[Errno::ENOBUFS], received)?.is_none() || changed)
+        Ok(unless(&[Errno::ENOBUFS], received)?.is_none() || changed)
     }
 }

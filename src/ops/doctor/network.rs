@@ -6,7 +6,7 @@ use crate::kernel::sysctl::Sysctl;
 use crate::model::{Family, Link, Record, subnet_of};
 use crate::ops::forwarding::{self, Gap};
 use crate::ops::repair::{self, Interfaces};
-use crate::ops::{leftovers, recover};
+use crate::ops::{dead_rules, recover};
 use crate::plan::doctor::Finding;
 use crate::plan::doctor::firewall::{self, Interface, Packet};
 use crate::plan::doctor::host::{self, HostRoute};
@@ -111,7 +111,7 @@ pub fn missing_rules(look: &Look) -> Checked<Vec<Finding>> {
 }
 
 pub fn dead_rules(look: &Look) -> Checked<Vec<Finding>> {
-    let found = leftovers::sweep(look.node()?, true)?;
+    let found = dead_rules::sweep(look.node()?, true)?;
     Ok(found.iter().map(|line| Finding::problem(line, line, RUN_GC)).collect())
 }
 
