@@ -15,11 +15,17 @@ use std::time::Duration;
 /// below a lock's usual wait, because the caller may hold the lock of its own attachment.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// The drop-in DELs of one chain that change a record.
+const MAX_REWRITES: usize = 3;
+
 /// Whether it was freed. `observer` must be newer than the one that found `entry` dead.
 pub fn if_still_dead(node: &Node, observer: &Observer, entry: &Entry) -> Result<bool> {
     match &entry.subject {
         _ if !entry.verdict.is_dead() => Ok(false),
-        Subject::Record(record) => free_record(node, observer, record, &entry.facts),
+        Subject::Record(record) => match &entry.facts {
+            Facts::Sandbox(facts) => free_record(node, observer, record, &facts.nomad),
+            _ => free_record(node, observer, record, &NomadSays::NotAsked),
+        },
         Subject::Unreadable(key) => free_torn(node, observer, key),
         Subject::Claim(pool, claim) => {
             let elsewhere = survey::attached_elsewhere(node, observer, &pool.network);
@@ -30,19 +36,17 @@ pub fn if_still_dead(node: &Node, observer: &Observer, entry: &Entry) -> Result<
     }
 }
 
-fn free_record(node: &Node, observer: &Observer, record: &Record, facts: &Facts) -> Result<bool> {
+fn free_record(node: &Node, observer: &Observer, record: &Record, nomad: &NomadSays) -> Result<bool> {
     let Some(lock) = node.store.lock_within(Scope::Attachment(&record.key), PATIENCE)? else {
         return Ok(false);
     };
     if node.store.load(&record.key)?.record().as_ref() != Some(record) {
         return Ok(false);
     }
-    let facts = match facts {
+    let facts = match nomad {
+        NomadSays::NotAsked => observer.record(record, survey::without_nomad),
         // This sandbox still exists, so a process may have entered it at any moment.
-        Facts::Sandbox(earlier) if earlier.nomad != NomadSays::NotAsked => {
-            Observer::new(node).record(record, |_| earlier.nomad.clone())
-        }
-        _ => observer.record(record, survey::without_nomad),
+        says => Observer::new(node).record(record, |_| says.clone()),
     };
     let verdict = judge(&facts);
     let cause = match facts {
@@ -94,6 +98,21 @@ pub fn remove_claim(node: &Node, pool: &Pool, claim: &Claim, reason: &str, retur
     Ok(true)
 }
 
+/// Frees a dead record or what has become of it: each plugin of a DEL in progress rewrites it.
+fn free_latest(node: &Node, observer: &Observer, record: &Record) -> Result<bool> {
+    let mut freed = free_record(node, observer, record, &NomadSays::NotAsked)?;
+    let mut tried = record.clone();
+    for _ in 0..MAX_REWRITES {
+        let latest = if freed { None } else { node.store.load(&record.key)?.record() };
+        match latest.filter(|latest| *latest != tried && Observer::new(node).is_dead(latest)) {
+            Some(latest) => tried = latest,
+            None => break,
+        }
+        freed = free_record(node, &Observer::new(node), &tried, &NomadSays::NotAsked)?;
+    }
+    Ok(freed)
+}
+
 /// Frees the dead among some attachments and pools, for an ADD that needs what they hold.
 /// What fails to be freed stays taken, so a failure is only logged.
 pub fn reclaim(node: &Node, keys: &[Key], pools: &[Pool]) -> Result<()> {
@@ -105,8 +124,9 @@ pub fn reclaim(node: &Node, keys: &[Key], pools: &[Pool]) -> Result<()> {
         let freed = match (&entry.facts, entry.record()) {
             // Somebody may be freeing it this moment, and what it holds is free once they are done.
             (Facts::InProgress, Some(record)) if observer.is_dead(record) => {
-                free_record(node, &Observer::new(node), record, &entry.facts)
+                free_latest(node, &Observer::new(node), record)
             }
+            (_, Some(record)) if entry.verdict.is_dead() => free_latest(node, &observer, record),
             _ => if_still_dead(node, &observer, entry),
         };
         let freed = freed.map_err(warn) == Ok(true);

@@ -59,8 +59,13 @@ impl World {
             let own: Vec<_> = leases.iter().filter(|lease| lease["id"] == id).collect();
             let is_whole =
                 |lease: &&Value| lease["state"] == "live" && addresses_of(lease) == workload.addresses;
+            // An earlier life whose record was torn may have left a claim on another address.
+            let is_left_over = |lease: &Value| {
+                lease["cause"] == "stale_claim"
+                    && !addresses_of(lease).iter().any(|address| workload.addresses.contains(address))
+            };
             assert!(
-                own.iter().all(|lease| lease["state"] != "dead"),
+                own.iter().all(|lease| lease["state"] != "dead" || is_left_over(lease)),
                 "{id} is live, and judged dead: {own:#?}"
             );
             assert!(
@@ -73,7 +78,7 @@ impl World {
     fn the_dead_are_gone(&self, leases: &[Value]) {
         for lease in leases {
             let is_live = self.live().any(|workload| lease["id"] == workload.id());
-            assert!(is_live, "a pass left {lease:#}");
+            assert!(is_live && lease["state"] != "dead", "a pass left {lease:#}");
         }
     }
 
@@ -105,7 +110,7 @@ impl World {
             // Nobody takes a port from a holder that has a process.
             Some(holder) if !holder.stripped => holder.id(),
             // `leases` cannot tell the place of a claimant whose record it could not read.
-            _ if claimants.iter().any(|one| one.torn) => return None,
+            _ if claimants.iter().any(|one| one.torn) || self.obscured.contains(&port) => return None,
             _ if listed.is_some() => listed?,
             _ => {
                 let excused = claimants.is_empty() || self.haunted.contains(&port);

@@ -13,6 +13,8 @@ pub struct World {
     pub holders: BTreeMap<u16, String>,
     /// Ports that a dead container may hold until the next pass.
     pub haunted: BTreeSet<u16>,
+    /// Those of them whose dead claimant has a torn record, so that `leases` cannot show its claim.
+    pub obscured: BTreeSet<u16>,
     /// The ruleset was flushed, and nothing has had to notice yet.
     pub flushed: bool,
     outside: Option<Server>,
@@ -53,6 +55,7 @@ impl World {
             slots: (0..SLOTS).map(|_| None).collect(),
             holders: BTreeMap::new(),
             haunted: BTreeSet::new(),
+            obscured: BTreeSet::new(),
             flushed: false,
             outside: Some(node.outside().serve(80, "outside")),
             baseline: node.inventory(),
@@ -91,6 +94,7 @@ impl World {
         let loses = |operation: &Operation| matches!(operation, Operation::Lose(_));
         if step.iter().any(|operation| operation.is_pass()) && !step.iter().any(loses) {
             self.haunted.clear();
+            self.obscured.clear();
         }
         let mut jobs = Vec::new();
         for &operation in step {
@@ -100,6 +104,7 @@ impl World {
                 workload.keeps_addresses &= workload.is_live() || !contested;
                 if loses(&operation) {
                     self.haunted.extend(workload.plan.port);
+                    self.obscured.extend(workload.plan.port.filter(|_| workload.torn));
                 }
                 if loses(&operation) || matches!(operation, Operation::Del(_)) {
                     self.holders.retain(|_, holder| holder != workload.id());
@@ -209,6 +214,7 @@ impl World {
         }
         self.holders.clear();
         self.haunted.clear();
+        self.obscured.clear();
         self.flushed = false;
     }
 
