@@ -104,10 +104,12 @@ impl<'a> Daemon<'a> {
 pub fn daemon(report: &mut Report, rounds: usize) {
     let crowded = crowded_node();
     settle();
-    passes_back_to_back(report, &crowded.node, rounds);
     idle(report, &crowded.node);
+    // A lease without a process keeps every pass a full one. This is no Nomad alloc, so nobody is asked.
+    crowded.node.add(&crowded.network, &crowded.node.sandbox_named("restless")).ok();
+    passes_back_to_back(report, &crowded.node, rounds);
     add_beside_the_daemon(report, &crowded, rounds);
-    assert_eq!(crowded.node.leases().len(), 1000);
+    assert_eq!(crowded.node.leases().len(), 1001);
 }
 
 /// Ten passes for each round. Memory is compared from the end of the first tenth.
@@ -119,26 +121,27 @@ fn passes_back_to_back(report: &mut Report, node: &Node, rounds: usize) {
         durations.push(daemon.metric("allocnet_pass_duration_seconds").unwrap() * 1e3);
         resident.push(daemon.memory("VmHWM"));
     }
+    assert_eq!(daemon.metric("allocnet_short_passes_total"), Some(0.0));
     let (early, peak) = (resident[rounds / 10], resident[rounds - 1]);
     let passes = rounds * 10;
-    report.target("Daemon: a pass at 1,000 attachments", Under(250.0), durations.median(), " ms");
+    report.target("Daemon: a full pass at 1,000 attachments", Under(250.0), durations.median(), " ms");
     report.target(&format!("Daemon: peak memory over {passes} passes"), Under(15.0), peak, " MiB");
     let measure = "Daemon: growth of that peak after the first tenth of them";
     report.target(measure, Under(0.5), peak - early, " MiB");
     daemon.stop();
 }
 
-/// One whole default interval, which holds one pass.
+/// Ten default intervals, which hold at least one full pass.
 fn idle(report: &mut Report, node: &Node) {
     let daemon = Daemon::start(node, "30s");
     sleep(Duration::from_secs(3));
     let before = daemon.processor_milliseconds();
     let (elapsed, ()) = timed(|| {
-        sleep(Duration::from_secs(30));
-        daemon.wait_for_pass(2);
+        sleep(Duration::from_secs(295));
+        daemon.wait_for_pass(11);
     });
     let share = (daemon.processor_milliseconds() - before) / elapsed;
-    let measure = "Daemon: share of one processor, with a pass every 30 s";
+    let measure = "Daemon: share of one processor on an idle node, over ten passes 30 s apart";
     report.target(measure, Under(0.5), share * 100.0, "%");
     daemon.stop();
 }

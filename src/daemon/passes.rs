@@ -1,6 +1,6 @@
 //! The passes, and when they are made.
 
-use super::board::{Allocs, Board};
+use super::board::{self, Allocs, Board};
 use super::inquirer::Inquirer;
 use super::log::Line;
 use super::witnesses::Witnesses;
@@ -8,6 +8,7 @@ use crate::agents::Nomad;
 use crate::model::{EventKind, Key, Record};
 use crate::ops::collect::{Options, Report, collect};
 use crate::ops::daemon_state::{Instance, Note};
+use crate::ops::rest::{Mark, Rest};
 use crate::ops::survey::Entry;
 use crate::ops::usage::usage;
 use crate::ops::{self, Node};
@@ -16,16 +17,18 @@ use crate::plan::verdict::{Facts, NomadSays, SandboxFacts, State};
 use crate::store::{self, Store, Tail};
 use serde_json::{Value, json};
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 /// How often the witnesses are looked at.
 const LOOK: Duration = Duration::from_secs(1);
 /// The shortest pause before a pass that is brought forward.
-const REST: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_secs(2);
 /// Nomad learns of an alloc's end a little after its last process has gone, so for this long it is
-/// asked again after each rest.
+/// asked again after each such pause.
 const WATCHFUL: Duration = Duration::from_secs(20);
+/// Hints expire with time alone, so even a node at rest gets a full pass after this many short ones.
+const MAX_SHORT_PASSES: u32 = 9;
 /// Lets the grace periods that began in one pass end in one pass.
 pub const GRACE_SLACK: Duration = Duration::from_millis(250);
 
@@ -44,6 +47,8 @@ pub struct Passes {
     /// The last pass found an alloc with no process that Nomad holds to be active.
     nomad_lags: bool,
     watchful_until: Instant,
+    /// Set by a full pass that had nothing to do, with the short passes that are left.
+    rest: Option<(Rest, u32)>,
 }
 
 impl Passes {
@@ -59,6 +64,7 @@ impl Passes {
             witnesses: Witnesses::default(),
             nomad_lags: false,
             watchful_until: Instant::now(),
+            rest: None,
         }
     }
 
@@ -66,10 +72,12 @@ impl Passes {
     pub fn run(mut self) -> ExitCode {
         let interval = self.board.settings.interval;
         loop {
-            self.pass();
+            if !self.short_pass() {
+                self.pass();
+            }
             let ended = Instant::now();
             let watchful = self.nomad_lags && ended < self.watchful_until;
-            let pause = if watchful { REST.min(interval) } else { interval };
+            let pause = if watchful { PAUSE.min(interval) } else { interval };
             let deadlines = self.deadlines().map(|deadline| deadline + GRACE_SLACK);
             let mut next = deadlines.fold(ended + pause, Instant::min);
             loop {
@@ -81,7 +89,7 @@ impl Passes {
                     break;
                 }
                 if self.witnesses.del_is_overdue(&self.store) {
-                    next = next.min(ended + REST);
+                    next = next.min(ended + PAUSE);
                 }
             }
         }
@@ -91,7 +99,17 @@ impl Passes {
         self.grace.deadlines()
     }
 
-    /// Whether every step went well.
+    /// Whether the node is still at rest, so that the last full pass stands for this one too.
+    fn short_pass(&mut self) -> bool {
+        let Some((rest, left @ 1..)) = self.rest.take() else { return false };
+        let Some(node) = Node::open().ok().filter(|node| rest.lasts(node)) else { return false };
+        self.rest = Some((rest, left - 1));
+        self.count_pass(true).metrics.short_passes += 1;
+        self.save_note(node.boot);
+        true
+    }
+
+    /// A full pass. Returns whether every step went well.
     pub fn pass(&mut self) -> bool {
         let started = Instant::now();
         self.nomad_lags = false;
@@ -109,11 +127,14 @@ impl Passes {
 
     fn collect(&mut self, node: &Node) -> ops::Result<Report> {
         let options = Options { dry_run: self.board.settings.dry_run, ..Options::default() };
+        // Without a mark, the next pass is a full one too.
+        let mark = Mark::take(node).ok();
         let mut report = collect(node, &options, |record| self.ask(record))?;
         match usage(node, &report.kept, &report.devices) {
             Ok(networks) => self.board.state().metrics.networks = networks,
             Err(error) => report.errors.push(error.to_string()),
         }
+        self.rest = mark.and_then(|mark| mark.into_rest(&report)).map(|rest| (rest, MAX_SHORT_PASSES));
         Ok(report)
     }
 
@@ -159,20 +180,27 @@ impl Passes {
         self.board.post("pass", standing);
     }
 
-    fn count(&mut self, report: &Report, duration: Duration) {
+    /// What short and full passes count alike.
+    fn count_pass(&mut self, is_good: bool) -> MutexGuard<'_, board::State> {
         let mut refusals = 0;
         self.events.read(|event| refusals += u64::from(event.kind == EventKind::Refused));
         let mut state = self.board.state();
-        state.running = Some(running_allocs(&report.kept));
-        if report.errors.is_empty() {
+        if is_good {
             (state.last_good_pass, state.metrics.last_good_pass) = (Some(Instant::now()), Some(store::now()));
         }
+        state.metrics.passes += 1;
+        state.metrics.failed_passes += u64::from(!is_good);
+        state.metrics.refusals += refusals;
+        state
+    }
+
+    fn count(&mut self, report: &Report, duration: Duration) {
+        let dry_run = self.board.settings.dry_run;
+        let mut state = self.count_pass(report.errors.is_empty());
+        state.running = Some(running_allocs(&report.kept));
         let metrics = &mut state.metrics;
-        metrics.passes += 1;
-        metrics.failed_passes += u64::from(!report.errors.is_empty());
         metrics.pass_duration = duration;
-        metrics.refusals += refusals;
-        if !self.board.settings.dry_run {
+        if !dry_run {
             metrics.repairs_in_passes += report.repaired.len() as u64;
             report.freed.iter().for_each(|entry| *metrics.frees.entry(entry.verdict.cause).or_default() += 1);
         }

@@ -47,13 +47,18 @@ impl Iptables {
                 break;
             }
         }
-        let names = std::fs::read_to_string(
-            family.pick("/proc/thread-self/net/ip_tables_names", "/proc/thread-self/net/ip6_tables_names"),
-        );
-        if names.is_ok_and(|names| names.lines().any(|name| name == table)) {
+        if Self::has_legacy(family, table) {
             backends.push(Backend::Legacy);
         }
         Ok(backends.into_iter().map(|backend| Self { backend, family, table }).collect())
+    }
+
+    /// Whether the legacy back end has this table.
+    pub fn has_legacy(family: Family, table: &str) -> bool {
+        let names = std::fs::read_to_string(
+            family.pick("/proc/thread-self/net/ip_tables_names", "/proc/thread-self/net/ip6_tables_names"),
+        );
+        names.is_ok_and(|names| names.lines().any(|name| name == table))
     }
 
     fn program(self, verb: &str) -> Option<PathBuf> {

@@ -1,6 +1,6 @@
 //! Bridges, veths and their settings.
 
-use super::netlink::{Attributes, array, attribute, nested};
+use super::netlink::{Attributes, array, attribute, c_string, nested};
 use super::{Net, Result, Sandbox, Step, unless};
 use crate::model::Mac;
 use netlink_packet_route::RouteNetlinkMessage::{self, DelLink, GetLink, NewLink, SetLink};
@@ -55,13 +55,28 @@ impl Device {
     fn read(payload: &[u8]) -> Option<Self> {
         let flags = i32::from_ne_bytes(array(payload, 8)?);
         let has = |flag: i32| flags & flag == flag;
-        let attributes = Attributes::after(16, payload);
-        let info = attributes.nested(libc::IFLA_LINKINFO);
-        let (data, port) = (info.nested(libc::IFLA_INFO_DATA), info.nested(libc::IFLA_INFO_SLAVE_DATA));
+        let [name, alias, mac, mtu, bridge, peer, peer_namespace, info, families] =
+            Attributes::after(16, payload).pick([
+                libc::IFLA_IFNAME,
+                libc::IFLA_IFALIAS,
+                libc::IFLA_ADDRESS,
+                libc::IFLA_MTU,
+                libc::IFLA_MASTER,
+                libc::IFLA_LINK,
+                libc::IFLA_LINK_NETNSID,
+                libc::IFLA_LINKINFO,
+                libc::IFLA_AF_SPEC,
+            ]);
+        let text = |value: &[u8]| (!value.is_empty()).then(|| c_string(value));
+        let number = |value: &[u8]| array(value, 0).map(u32::from_ne_bytes);
+        let (info, families) = (Attributes(info), Attributes(families));
+        let data = info.nested(libc::IFLA_INFO_DATA);
+        let [hairpin, isolated] =
+            info.nested(libc::IFLA_INFO_SLAVE_DATA).pick([IFLA_BRPORT_MODE, IFLA_BRPORT_ISOLATED]);
         let kind = info.text(libc::IFLA_INFO_KIND).unwrap_or_default();
         let filters_vlans = kind == "bridge" && data.array(IFLA_BR_VLAN_FILTERING) == Some([1]);
         let setting = |family: i32, list: u16, position: usize| {
-            let values = attributes.nested(libc::IFLA_AF_SPEC).nested(family as u16).bytes(list);
+            let values = families.nested(family as u16).bytes(list);
             values.and_then(|values| array(values, 4 * position)).is_some_and(|value| value != [0; 4])
         };
         Some(Self {
@@ -69,18 +84,18 @@ impl Device {
             forwards_ipv4: setting(libc::AF_INET, IFLA_INET_CONF, IPV4_DEVCONF_FORWARDING - 1),
             routes_localnet: setting(libc::AF_INET, IFLA_INET_CONF, IPV4_DEVCONF_ROUTE_LOCALNET - 1),
             index: u32::from_ne_bytes(array(payload, 4)?),
-            name: attributes.text(libc::IFLA_IFNAME)?,
-            alias: attributes.text(libc::IFLA_IFALIAS),
-            mac: Mac(attributes.array(libc::IFLA_ADDRESS).unwrap_or_default()),
-            mtu: attributes.number(libc::IFLA_MTU)?,
+            name: text(name)?,
+            alias: text(alias),
+            mac: Mac(array(mac, 0).unwrap_or_default()),
+            mtu: number(mtu)?,
             is_up: has(libc::IFF_UP),
             is_running: has(libc::IFF_RUNNING | libc::IFF_LOWER_UP),
             is_promiscuous: has(libc::IFF_PROMISC),
-            bridge: attributes.number(libc::IFLA_MASTER),
-            hairpin: port.array(IFLA_BRPORT_MODE) == Some([1]),
-            isolated: port.array(IFLA_BRPORT_ISOLATED) == Some([1]),
-            peer: attributes.number(libc::IFLA_LINK),
-            peer_namespace: attributes.array(libc::IFLA_LINK_NETNSID).map(i32::from_ne_bytes),
+            bridge: number(bridge),
+            hairpin: hairpin == [1],
+            isolated: isolated == [1],
+            peer: number(peer),
+            peer_namespace: array(peer_namespace, 0).map(i32::from_ne_bytes),
             default_vlan: data
                 .array(IFLA_BR_VLAN_DEFAULT_PVID)
                 .map(u16::from_ne_bytes)

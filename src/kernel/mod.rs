@@ -12,6 +12,7 @@ pub mod listeners;
 mod namespace;
 mod netlink;
 pub mod nft;
+pub mod notices;
 pub mod processes;
 pub mod programs;
 mod routes;

@@ -4,7 +4,7 @@
 use netlink_sys::Socket;
 use nix::errno::Errno;
 use nix::libc;
-use nix::sys::socket::{getsockopt, setsockopt, sockopt};
+use nix::sys::socket::{NetlinkAddr, bind, getsockopt, setsockopt, sockopt};
 use rtnetlink::packet_core::{
     DefaultNla, Emitable, NLA_F_NESTED, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE,
     NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
@@ -14,6 +14,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 const HEADER: usize = 16;
@@ -35,6 +36,13 @@ impl Channel {
         let socket = Socket::new(protocol)?;
         socket.set_cap_ack(true)?;
         Ok(Self { socket, sequence: Cell::new(0), buffer: RefCell::default() })
+    }
+
+    /// A channel that gets the kernel's notices to the multicast `groups`, a bit each.
+    pub fn subscribe(protocol: isize, groups: u32) -> io::Result<Self> {
+        let channel = Self::open(protocol)?;
+        bind(channel.socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
+        Ok(channel)
     }
 
     pub fn socket(&self) -> &Socket {
@@ -213,6 +221,19 @@ impl<'a> Attributes<'a> {
 
     pub fn bytes(self, kind: u16) -> Option<&'a [u8]> {
         self.all().find(|(found, _)| *found == kind).map(|(_, value)| value)
+    }
+
+    /// Several attributes in one walk. An absent one is empty.
+    pub fn pick<const N: usize>(self, kinds: [u16; N]) -> [&'a [u8]; N] {
+        let mut values = [&[][..]; N];
+        for (kind, value) in self.all() {
+            values
+                .iter_mut()
+                .zip(kinds)
+                .filter(|(_, wanted)| *wanted == kind)
+                .for_each(|(slot, _)| *slot = value);
+        }
+        values
     }
 
     pub fn nested(self, kind: u16) -> Self {

@@ -31,13 +31,21 @@ impl Thread {
     pub fn process_in(self, inode: u64) -> Option<Process> {
         let name = name_at(&self.folder())?;
         // Asked second: a visitor takes its own name back only after it has left.
-        let inside = net_inode(fs::read_link(self.namespace_path()).ok()?.to_str()?) == Some(inode);
-        inside.then_some(Process { pid: self.pid, name })
+        leads_to(&self.namespace_path(), inode).then_some(Process { pid: self.pid, name })
     }
 
     pub fn unnamed(self) -> Process {
         Process { pid: self.pid, name: "short-lived".into() }
     }
+}
+
+fn leads_to(link: &Path, inode: u64) -> bool {
+    fs::read_link(link).is_ok_and(|name| name.to_str().and_then(net_inode) == Some(inode))
+}
+
+/// Whether the process's first thread is in the network namespace `inode`.
+pub fn is_in(pid: u32, inode: u64) -> bool {
+    leads_to(Path::new(&format!("/proc/{pid}/ns/net")), inode)
 }
 
 fn name_at(folder: &Path) -> Option<String> {

@@ -13,6 +13,7 @@ const FREE_REASONS: [&str; 5] = ["alloc_over", "earlier_boot", "sandbox_gone", "
 #[derive(Clone, Debug, Default)]
 pub struct Metrics {
     pub passes: u64,
+    pub short_passes: u64,
     pub failed_passes: u64,
     pub pass_duration: Duration,
     /// Milliseconds since 1970.
@@ -68,8 +69,13 @@ impl Metrics {
         page.family("build_info", "The daemon's version.")
             .sample(&[("version", env!("CARGO_PKG_VERSION"))], 1);
         page.plain("passes_total", "Passes made.", self.passes);
+        page.plain("short_passes_total", "Passes that only saw that nothing had changed.", self.short_passes);
         page.plain("failed_passes_total", "Passes in which a step failed.", self.failed_passes);
-        page.plain("pass_duration_seconds", "How long the last pass took.", self.pass_duration.as_secs_f64());
+        page.plain(
+            "pass_duration_seconds",
+            "How long the last full pass took.",
+            self.pass_duration.as_secs_f64(),
+        );
         let last_good = self.last_good_pass.unwrap_or(0) as f64 / 1000.0;
         page.plain(
             "last_good_pass_timestamp_seconds",

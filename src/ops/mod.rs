@@ -34,6 +34,7 @@ pub mod presence;
 mod recover;
 pub mod release;
 pub mod repair;
+pub mod rest;
 mod resume;
 pub mod ruleset;
 pub mod survey;

@@ -20,10 +20,14 @@ const MAX_LOOKUPS: usize = 64;
 
 type Elements = BTreeMap<Slot, Element>;
 
+fn with_slot(element: Element) -> (Slot, Element) {
+    (element.slot.clone(), element)
+}
+
 fn by_slot(elements: impl IntoIterator<Item = Element>) -> Elements {
     // Collecting would first gather and sort a copy of them all.
     let mut slots = Elements::new();
-    slots.extend(elements.into_iter().map(|element| (element.slot.clone(), element)));
+    slots.extend(elements.into_iter().map(with_slot));
     slots
 }
 
@@ -235,17 +239,21 @@ pub fn drift_from(node: &Node, records: &[&Record], all_known: bool) -> Result<D
 
     let (netfilter, observer) = (node.netfilter()?, Observer::new(node));
     let mut changes = Vec::new();
-    for table in Table::BOTH {
-        let wanted =
-            records().flat_map(|record| elements::of(record, |binding| claimants.holds(record, binding)));
-        let mut wanted = by_slot(wanted.filter(|element| element.slot.set.table() == table));
+    let (mut inet, mut bridge) = (Elements::new(), Elements::new());
+    for element in
+        records().flat_map(|record| elements::of(record, |binding| claimants.holds(record, binding)))
+    {
+        if element.slot.set.table() == Table::Inet { &mut inet } else { &mut bridge }
+            .insert(element.slot.clone(), element);
+    }
+    for (table, mut wanted) in [(Table::Inet, inet), (Table::Bridge, bridge)] {
         let shared = if table == Table::Inet { &shared[..] } else { &[] };
         if wanted.is_empty() && shared.is_empty() && netfilter.table(table.into())?.is_none() {
             continue;
         }
         let (mut listed, mut present) = (netfilter.rules(table.into(), None)?, Elements::new());
         for set in Set::of(table) {
-            present.extend(by_slot(netfilter.elements(set)?));
+            present.extend(netfilter.elements(set)?.into_iter().map(with_slot));
         }
         let (fixed, intact) = (layout::fixed(table, &node.boot), is_intact(node, table, &listed));
         let serves_a_stranger = |element: &Element| {

@@ -6,7 +6,7 @@ use crate::model::{Assigned, Key, Labels, Mapping};
 use base64::Engine;
 use std::path::{Path, PathBuf};
 
-const FOLDER: &str = "/var/lib/cni/results";
+pub(super) const FOLDER: &str = "/var/lib/cni/results";
 
 #[derive(Clone, Debug)]
 pub struct Entry {

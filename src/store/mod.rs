@@ -16,6 +16,7 @@
 //! Reading never creates anything.
 
 pub mod claims;
+mod digest;
 mod events;
 mod files;
 mod index;

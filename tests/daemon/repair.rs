@@ -108,6 +108,56 @@ fn a_pass_restores_the_gateway_the_claim_and_the_record() {
     assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "web");
 }
 
+fn full_passes(node: &Node) -> f64 {
+    let page = get(node, "/metrics");
+    metric_in(&page, "passes_total").unwrap() - metric_in(&page, "short_passes_total").unwrap()
+}
+
+#[test]
+fn a_node_at_rest_gets_short_passes_and_every_tenth_in_full() {
+    let node = Node::boot();
+    let _web = web(&node, &network());
+    let _daemon = Daemon::start(&node, "--interval 20ms");
+
+    wait_for_metric(&node, "short_passes_total", 45.0);
+
+    let (full, short) = (full_passes(&node), metric(&node, "short_passes_total").unwrap());
+    assert!(full >= 5.0 && full < short, "{full} full and {short} short passes");
+}
+
+#[test]
+fn any_change_ends_the_short_passes() {
+    let damages = [
+        "ip address flush dev nomad",
+        "ip link set nomad down",
+        "nft add table ip other",
+        ": >$(echo /var/lib/cni/networks/nomad/172.*)",
+        "rm -r /var/lib/cni/networks",
+        ": >$(echo /var/lib/allocnet/attachments/*)",
+        "rm /var/lib/allocnet/index/addresses/nomad/*",
+        "mkdir -p /run/cni/apps; echo other >/run/cni/apps/10.9.0.2",
+        "kill $TASK",
+    ];
+    let assert_noticed = |damage: &str| {
+        let node = Node::boot();
+        let (_sandbox, task, _server) = web(&node, &network());
+        let _daemon = Daemon::start(&node, "--interval 1s");
+        // The bridge's link-local address is announced a moment after ADD.
+        wait_for_metric(&node, "short_passes_total", 2.0);
+        let before = full_passes(&node);
+
+        node.sh(&format!("TASK={}; {damage}", task.pid()));
+
+        wait_for_passes(&node, 1);
+        assert!(full_passes(&node) > before, "{damage}");
+    };
+    std::thread::scope(|scope| {
+        for damage in damages {
+            scope.spawn(move || assert_noticed(damage));
+        }
+    });
+}
+
 #[test]
 fn a_tool_that_undoes_each_repair_is_not_fought() {
     let node = Node::boot();

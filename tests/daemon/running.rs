@@ -44,7 +44,11 @@ pub fn get(node: &Node, path: &str) -> String {
 
 /// `series` is a name without `allocnet_`, with its labels.
 pub fn metric(node: &Node, series: &str) -> Option<f64> {
-    let (page, start) = (get(node, "/metrics"), format!("allocnet_{series} "));
+    metric_in(&get(node, "/metrics"), series)
+}
+
+pub fn metric_in(page: &str, series: &str) -> Option<f64> {
+    let start = format!("allocnet_{series} ");
     page.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok())
 }
 

@@ -7,7 +7,7 @@ mod sets;
 mod watch;
 
 pub use batch::Change;
-pub use watch::Watch;
+pub use watch::{NOTICES, Watch};
 
 use super::netlink::{Attributes, Channel, c_string};
 use super::{Result, Step, unless};

@@ -6,10 +6,10 @@ use crate::kernel::{Result, Step, unless};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::errno::Errno;
 use nix::libc;
-use nix::sys::socket::{NetlinkAddr, bind};
 use std::io;
-use std::os::fd::AsRawFd;
 
+/// The multicast group of these notices.
+pub const NOTICES: u32 = 1 << (libc::NFNLGRP_NFTABLES - 1);
 /// The notice that closes each transaction.
 const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
 const PROCESS_NAME: u16 = 3;
@@ -28,13 +28,9 @@ pub struct Watch {
 impl Watch {
     /// Watches the tables of these names, in any family, for changes by processes of other names.
     pub fn open(tables: &'static [&'static str], own_names: Vec<String>) -> Result<Self> {
-        let open = || -> io::Result<Channel> {
-            let channel = Channel::open(NETLINK_NETFILTER)?;
-            bind(channel.socket().as_raw_fd(), &NetlinkAddr::new(0, 1 << (libc::NFNLGRP_NFTABLES - 1)))?;
-            Ok(channel)
-        };
         Ok(Self {
-            channel: open().step(|| "subscribe to nftables events".into())?,
+            channel: Channel::subscribe(NETLINK_NETFILTER, NOTICES)
+                .step(|| "subscribe to nftables events".into())?,
             tables,
             own_names,
             touched: false,
