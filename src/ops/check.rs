@@ -9,7 +9,9 @@ use super::{Error, Failures, Node, Result};
 use super::{adopt, delegate, forwarding, import, lease, mappings, ports, recover, repair, veth};
 use crate::cni::Outcome;
 use crate::kernel::{Device, Sandbox};
-use crate::model::{Assigned, Event, EventKind, Ipam, Key, Lease, Link, LinkSpec, PoolSpec, Ports};
+use crate::model::{
+    Assigned, Event, EventKind, IngressPolicy, Ipam, Key, Lease, Link, LinkSpec, PoolSpec, Ports,
+};
 use crate::model::{Record, Sections, Spec, subnet_of};
 use crate::store::{Lock, Scope};
 
@@ -211,7 +213,13 @@ fn enforce(
     wanted: Option<Ports>,
 ) -> Result<()> {
     let mut failures = Failures::default();
-    if let Some(flows) = failures.note(ports::publish(node, before, &mut record, wanted, Manner::Yield)) {
+    // The firewall plugin has no nftables rule but for an ingress policy. The other plugins check their own.
+    let is_bystander = spec.sections() == Sections { forwarding: true, ..Sections::NONE }
+        && record == *before
+        && record.forwarding.as_ref().is_some_and(|section| section.spec.ingress == IngressPolicy::Open);
+    if !is_bystander
+        && let Some(flows) = failures.note(ports::publish(node, before, &mut record, wanted, Manner::Yield))
+    {
         node.forget(flows);
         failures.note(repair::switches(node, &record, true));
     }
