@@ -43,7 +43,11 @@ impl<'a> Search<'a> {
         let unclaimed = match self.pool.claim(address)? {
             None => true,
             // Ours, or what a power cut left of ours. With no record, a sandbox may still use it.
-            Some(claim) => claim.may_belong_to(self.key) && indexed_to_us && self.observer.is_unheld(address),
+            Some(claim) => {
+                let names_us = claim.key(self.key.network()).as_ref() == Some(self.key);
+                (names_us || (claim.may_belong_to(self.key) && indexed_to_us))
+                    && self.observer.is_unheld(address)
+            }
         };
         Ok(unclaimed
             && match owner {

@@ -92,6 +92,8 @@ fn index_strangers(node: &Node, network: &str, spec: &PoolSpec) -> Result<()> {
         if let Some(owner) = owner.filter(|owner| owner.network() == network)
             && matches!(node.store.load(&owner)?, Stored::Missing | Stored::Torn)
             && pool.claim(address)?.is_some_and(|claim| claim.may_belong_to(&owner))
+            // Not waited for, since that would turn the order of locks round.
+            && let Some(_lock) = node.store.lock_within(Scope::Attachment(&owner), Duration::ZERO)?
         {
             node.store.add_hint(&owner, address)?;
         }

@@ -255,3 +255,39 @@ fn gc_finds_all_that_a_killed_add_made() {
     }
     assert!(kills >= 5, "ADD was killed at only {kills} steps");
 }
+
+#[test]
+fn a_full_pool_gives_an_alloc_the_claim_that_outlived_its_record() {
+    let node = Node::boot();
+    let network = Network::nomad(Role::Native).subnets(&["10.9.0.0/29"]);
+    let [first, _others @ ..] = [(); 5].map(|()| node.workload(&network, "web", []));
+    let (first, addresses) = node.lose(first);
+    // With another time on it, the claim may be a later ADD's, so gc leaves it for a minute.
+    node.sh(&format!("touch {CLAIMS}/{}", addresses[0]));
+    node.gc();
+    assert_eq!((node.list(RECORDS).len(), node.claims().len()), (4, 5));
+
+    node.create(&first);
+
+    assert_eq!(node.add(&network, &first).addresses(), addresses);
+}
+
+#[test]
+fn gc_does_not_fail_an_add_that_is_noting_a_torn_lease() {
+    let (mut node, network) = nomad_node(Role::Native);
+    let old = node.workload(&network, "old", []);
+    node.reboot();
+    node.sh(&format!("truncate -s 0 {RECORDS}/*"));
+    node.age_claims(&format!("{CLAIMS}/*"));
+    let (new, draft) = (node.sandbox(), format!("/var/lib/allocnet/hints/nomad:{}:eth0.tmp", old.id));
+    let slowly = ["strace", "-o", "/run/trace", "-P", &draft, "-e", "inject=renameat2:delay_enter=1500000"];
+    let mut add = wrapped(&slowly, &node.plugin_command(&network, "allocnet", "ADD", &new));
+    let add = node.spawn(&mut add).feed(first_stdin(&network, &new).to_string().as_bytes());
+    wait_until("ADD is writing the hint", || node.exists(&draft));
+
+    node.gc();
+
+    let address = add.finish().ipv4();
+    node.gc();
+    assert_eq!(node.claims(), [address]);
+}
