@@ -114,7 +114,7 @@ fn sandboxes_and_services_are_compared_with_an_older_nomads_allocs() {
     // With no host_network, Nomad has each port published everywhere.
     doctor(&lab)
         .expect("stale-services", "ok", &[])
-        .warning("port-addresses", &[&alloc.id, "every IPv4 address"]);
+        .warning("port-addresses", &["every IPv4 address", "1 more"]);
 
     let sandbox = alloc.sandbox().with_ports([on(SECOND_HOST_V4, tcp(8080, 80))]);
     lab.node.add(&apps, &sandbox).ok();

@@ -77,6 +77,10 @@ impl Workload {
     pub fn add(&mut self, node: &Node, network: &Network) -> Outcome {
         let (server, task) = self.running.take().unwrap_or_else(|| {
             node.create(&self.sandbox);
+            // A connection that a flush cuts off while it closes would keep the namespace for minutes.
+            node.inside(&self.sandbox)
+                .enter(|| fs::write("/proc/sys/net/ipv4/tcp_orphan_retries", "1"))
+                .unwrap();
             (node.inside(&self.sandbox).serve(80, self.id()), None)
         });
         let outcome = node.add(network, &self.sandbox);
