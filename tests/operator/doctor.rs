@@ -40,7 +40,7 @@ fn every_local_check_runs_and_is_silent_on_a_healthy_node() {
 fn a_call_that_is_half_done_is_no_fault() {
     let (node, network) = nomad_node(Role::Native);
     let (_neighbour, web) = (node.job(&network, "neighbour", 8081), node.job(&network, "web", 8080));
-    let del = node.stuck_del(&network, &web);
+    let del = node.stuck_call(&network, "DEL", &web);
 
     node.doctor().silent();
 

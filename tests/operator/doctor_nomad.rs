@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::sync::Mutex;
 use std::thread;
 
 use crate::fixtures::*;
@@ -71,6 +72,34 @@ fn two_allocs_on_one_port_are_named_but_not_an_ended_or_a_sharing_one() {
 
     let words = ["alloc first", "alloc second", "8080", "max-plan-attempts", r"web\u{1b}[2J"];
     node.doctor_with(&[], &env).problem("ports-held-twice", &words);
+}
+
+#[test]
+fn a_call_at_work_does_not_hide_what_nomad_has_booked() {
+    let (node, network) = nomad_node(Role::Native);
+    let web = node.job(&network, "web", 8080);
+    let allocs = json!([alloc(&web.id, "running", json!({"HostIP": "10.1.1.1"}))]);
+    let env = mock_nomad(&node, client(&own_name(&node), allocs));
+    let call = node.stuck_call(&network, "ADD", &web);
+
+    node.doctor_with(&[], &env).problem("host-networks", &[&web.id, "10.1.1.1"]);
+
+    call.finish();
+}
+
+#[test]
+fn a_call_that_ends_during_the_first_look_hides_nothing() {
+    let (node, network) = nomad_node(Role::Native);
+    let web = node.workload(&network, "web", [on(SECOND_HOST_V4, tcp(8080, 80))]);
+    let answer = client(&own_name(&node), json!([alloc(&web.id, "running", json!({}))]));
+    // Nomad is asked after the leases are read.
+    let call = Mutex::new(Some(node.stuck_call(&network, "ADD", &web)));
+    let env = mock_nomad(&node, move |path| {
+        call.lock().unwrap().take().into_iter().for_each(|call| call.finish());
+        answer(path)
+    });
+
+    node.doctor_with(&[], &env).problem("port-addresses", &[&web.id, &SECOND_HOST_V4.to_string()]);
 }
 
 #[test]

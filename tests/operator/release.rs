@@ -42,7 +42,7 @@ fn a_live_lease_needs_force_and_its_process_is_named() {
 fn an_operation_in_progress_is_named() {
     let (node, network) = nomad_node(Role::Native);
     let web = node.job(&network, "web", 8080);
-    let del = node.stuck_del(&network, &web);
+    let del = node.stuck_call(&network, "DEL", &web);
 
     assert_has(&node.refuses(&["release", &web.id]), &["in progress"]);
 

@@ -13,16 +13,16 @@ pub fn row<'a>(table: &'a str, word: &str) -> &'a str {
     found.unwrap_or_else(|| panic!("{word:?} is not in:\n{table}"))
 }
 
-/// A DEL that waits for the host-wide lock, half done.
-pub struct StuckDel {
+/// A call that waits for the host-wide lock, half done.
+pub struct StuckCall {
     holder: Process,
-    del: Process,
+    call: Process,
 }
 
-impl StuckDel {
+impl StuckCall {
     pub fn finish(self) {
         self.holder.finish().ok();
-        self.del.finish().ok();
+        self.call.finish().ok();
     }
 }
 
@@ -61,14 +61,14 @@ impl Node {
     }
 
     /// `network` is a native one.
-    pub fn stuck_del(&self, network: &Network, sandbox: &Sandbox) -> StuckDel {
+    pub fn stuck_call(&self, network: &Network, verb: &str, sandbox: &Sandbox) -> StuckCall {
         let holder = self.spawn(&mut shell("exec flock /var/lib/allocnet sh -c ': >/run/held; cat'"));
         wait_until("the lock is held", || self.exists("/run/held"));
         let stdin = first_stdin(network, sandbox).to_string();
-        let del = self.spawn(&mut self.plugin_command(network, "allocnet", "DEL", sandbox));
-        let del = del.feed(stdin.as_bytes());
-        wait_until("DEL is at work", || self.lease(sandbox)["cause"] == "in_progress");
-        StuckDel { holder, del }
+        let call = self.spawn(&mut self.plugin_command(network, "allocnet", verb, sandbox));
+        let call = call.feed(stdin.as_bytes());
+        wait_until("the call is at work", || self.lease(sandbox)["cause"] == "in_progress");
+        StuckCall { holder, call }
     }
 
     /// Every file of the state with its time, and all that the kernel has of the network.

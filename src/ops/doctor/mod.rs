@@ -1,7 +1,8 @@
 //! `allocnet doctor`'s checks. Each is independent, and none changes anything.
 //!
 //! No lock is taken, so a call in progress can look like a fault. A finding counts only if no call
-//! touched its attachment meanwhile, and a second look shows it too.
+//! touched its attachment meanwhile, and a second look shows it too. That must not hide a lasting
+//! fault, so a look that met a call is taken again.
 
 mod cluster;
 mod leases;
@@ -18,13 +19,15 @@ use crate::plan::ports::Claimants;
 use crate::plan::verdict::{Facts, State};
 use crate::store::Scope;
 use crate::{agents, store};
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::collections::HashSet;
 use std::time::Duration;
 
 const LOCAL_PAUSE: Duration = Duration::from_millis(100);
 /// A Nomad client batches its reports to the servers.
 const AGENT_PAUSE: Duration = Duration::from_secs(1);
+/// On a busy node every look meets some call, but hardly one for the same attachment.
+const MAX_RETAKES: usize = 2;
 
 /// What a check rests on, and so how soon a passing state of that is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,13 +35,21 @@ enum Basis {
     /// No call changes it, or one call more or less makes no difference.
     Steady,
     Calls,
+    /// What Nomad has booked, which no call changes.
     Agents,
+    AgentsAndCalls,
 }
 
-type Run = fn(&Look) -> Checked<Vec<Finding>>;
+impl Basis {
+    fn asks_agents(self) -> bool {
+        matches!(self, Self::Agents | Self::AgentsAndCalls)
+    }
+}
+
+type Check = (&'static str, Basis, fn(&Look) -> Checked<Vec<Finding>>);
 
 /// The names are promised to users.
-const CHECKS: [(&str, Basis, Run); 28] = [
+const CHECKS: [Check; 28] = [
     ("kernel", Basis::Steady, setup::kernel),
     ("settings", Basis::Steady, setup::settings),
     ("drop-in-links", Basis::Steady, setup::drop_in_links),
@@ -58,15 +69,15 @@ const CHECKS: [(&str, Basis, Run); 28] = [
     ("forwarding", Basis::Calls, network::forwarding),
     ("route-overlap", Basis::Steady, network::route_overlaps),
     ("mtu", Basis::Steady, network::large_mtus),
-    ("alloc-without-lease", Basis::Agents, cluster::allocs_without_lease),
-    ("disowned-sandboxes", Basis::Agents, cluster::disowned_sandboxes),
-    ("port-addresses", Basis::Agents, cluster::port_addresses),
+    ("alloc-without-lease", Basis::AgentsAndCalls, cluster::allocs_without_lease),
+    ("disowned-sandboxes", Basis::AgentsAndCalls, cluster::disowned_sandboxes),
+    ("port-addresses", Basis::AgentsAndCalls, cluster::port_addresses),
     ("host-networks", Basis::Agents, cluster::host_networks),
     ("reserved-ports-held", Basis::Agents, cluster::reserved_ports_held),
     ("ports-held-twice", Basis::Agents, cluster::ports_held_twice),
     ("reserved-overlap", Basis::Agents, cluster::reserved_overlap),
     ("dynamic-range-listeners", Basis::Agents, cluster::dynamic_range_listeners),
-    ("stale-services", Basis::Agents, cluster::stale_services),
+    ("stale-services", Basis::AgentsAndCalls, cluster::stale_services),
 ];
 
 #[derive(Clone, Debug, Default)]
@@ -92,25 +103,37 @@ impl Outcome {
 }
 
 pub fn examine(options: &Options) -> Vec<Outcome> {
-    let first = Look::new(options);
-    let mut outcomes = Vec::from(CHECKS.map(|(name, basis, run)| first.run(name, basis, run)));
-    let mut doubted: Vec<_> = CHECKS.iter().zip(&mut outcomes).collect();
+    let mut outcomes = run_between_calls(options, &CHECKS);
+    let mut doubted: Vec<_> = CHECKS.into_iter().zip(&mut outcomes).collect();
     doubted.retain(|((_, basis, _), outcome)| {
         outcome.findings.iter().any(|found| *basis != Basis::Steady || found.subject == UNCHECKED)
     });
     if doubted.is_empty() {
         return outcomes;
     }
-    let asks_agents = doubted.iter().any(|((_, basis, _), _)| *basis == Basis::Agents);
+    let asks_agents = doubted.iter().any(|((_, basis, _), _)| basis.asks_agents());
     std::thread::sleep(if asks_agents { AGENT_PAUSE } else { LOCAL_PAUSE });
-    let second = Look::new(options);
-    for (&(name, basis, run), outcome) in doubted {
+    let (checks, first): (Vec<Check>, Vec<&mut Outcome>) = doubted.into_iter().unzip();
+    for (outcome, second) in first.into_iter().zip(run_between_calls(options, &checks)) {
         let earlier: HashSet<String> = outcome.findings.drain(..).map(|found| found.subject).collect();
         let is_known = |found: &Finding| earlier.contains(&found.subject) || earlier.contains(UNCHECKED);
-        *outcome = second.run(name, basis, run);
+        *outcome = second;
         outcome.findings.retain(|found| is_known(found) || found.subject == UNCHECKED);
     }
     outcomes
+}
+
+/// The checks' outcomes in the first look that meets no call, or else in the last.
+fn run_between_calls(options: &Options, checks: &[Check]) -> Vec<Outcome> {
+    let mut retakes = 0..MAX_RETAKES;
+    loop {
+        let look = Look::new(options);
+        let outcomes = checks.iter().map(|check| look.run(*check)).collect();
+        if !look.met_a_call() || retakes.next().is_none() {
+            return outcomes;
+        }
+        std::thread::sleep(LOCAL_PAUSE);
+    }
 }
 
 /// The subject of the finding that a check itself failed.
@@ -166,6 +189,7 @@ struct Look<'a> {
     addresses: Lazy<Vec<Address>>,
     listeners: Lazy<Vec<(Socket, u32)>>,
     cluster: Lazy<cluster::Cluster>,
+    dropped_a_finding: Cell<bool>,
 }
 
 impl<'a> Look<'a> {
@@ -178,15 +202,17 @@ impl<'a> Look<'a> {
             addresses: Lazy::new(),
             listeners: Lazy::new(),
             cluster: Lazy::new(),
+            dropped_a_finding: Cell::new(false),
         }
     }
 
-    fn run(&self, check: &'static str, basis: Basis, run: Run) -> Outcome {
-        let result = match basis {
-            Basis::Agents if self.options.local => Err(Halt::Skipped("--local was given".into())),
-            _ => run(self),
+    fn run(&self, (check, basis, run): Check) -> Outcome {
+        let result = match basis.asks_agents() && self.options.local {
+            true => Err(Halt::Skipped("--local was given".into())),
+            false => run(self),
         };
         let (findings, skipped) = match result {
+            Ok(findings) if matches!(basis, Basis::Steady | Basis::Agents) => (findings, None),
             Ok(findings) => (self.without_disturbed(findings), None),
             Err(Halt::Skipped(why)) => (Vec::new(), Some(why)),
             Err(Halt::Failed(why)) => (vec![unchecked(&why)], None),
@@ -205,12 +231,23 @@ impl<'a> Look<'a> {
 
     fn without_disturbed(&self, mut findings: Vec<Finding>) -> Vec<Finding> {
         let subjects: HashSet<&str> = findings.iter().map(|found| found.subject.as_str()).collect();
-        let entries = self.survey.get().into_iter().flatten().flat_map(|survey| &survey.entries);
-        let named = entries.filter_map(Entry::record).filter(|record| subjects.contains(record.key.id()));
+        let named =
+            self.surveyed().filter_map(Entry::record).filter(|record| subjects.contains(record.key.id()));
         let disturbed: HashSet<&str> =
             named.filter(|record| !self.is_undisturbed(record)).map(|record| record.key.id()).collect();
         findings.retain(|found| !disturbed.contains(found.subject.as_str()));
+        self.dropped_a_finding.update(|dropped| dropped || !disturbed.is_empty());
         findings
+    }
+
+    /// Whether a call has kept some attachment from being judged.
+    fn met_a_call(&self) -> bool {
+        self.dropped_a_finding.get() || self.surveyed().any(|entry| entry.facts == Facts::InProgress)
+    }
+
+    /// The entries, if some check has needed them.
+    fn surveyed(&self) -> impl Iterator<Item = &Entry> {
+        self.survey.get().into_iter().flatten().flat_map(|survey| &survey.entries)
     }
 
     /// The check `kernel` reports why there is none.
