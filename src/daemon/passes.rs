@@ -128,7 +128,7 @@ impl Passes {
     fn collect(&mut self, node: &Node) -> ops::Result<Report> {
         let options = Options { dry_run: self.board.settings.dry_run, ..Options::default() };
         // Without a mark, the next pass is a full one too.
-        let mark = Mark::take(node).ok();
+        let mark = if self.board.settings.once { None } else { Mark::take(node).ok() };
         let mut report = collect(node, &options, |record| self.ask(record))?;
         match usage(node, &report.kept, &report.devices) {
             Ok(networks) => self.board.state().metrics.networks = networks,
