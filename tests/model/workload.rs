@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::net::IpAddr;
-use std::time::{Duration, SystemTime};
 
 use crate::fixtures::*;
 use crate::operation::File;
@@ -142,11 +141,7 @@ impl Workload {
 
 /// A claim that no record explains is left alone for a minute. This lets that time pass.
 pub fn age_claims(node: &Node, addresses: &[IpAddr]) {
-    let earlier = SystemTime::now() - Duration::from_secs(120);
-    node.enter(|| {
-        let claims = addresses.iter().map(|ip| format!("{CLAIMS}/{ip}"));
-        for claim in claims.flat_map(fs::File::open) {
-            claim.set_modified(earlier).unwrap();
-        }
-    });
+    if !addresses.is_empty() {
+        node.age_claims(&addresses.iter().map(|ip| format!("{CLAIMS}/{ip} ")).collect::<String>());
+    }
 }

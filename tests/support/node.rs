@@ -169,7 +169,7 @@ impl Node {
         // On a machine that has only just started, that would date them before the boot.
         let uptime: f64 = self.read("/proc/uptime").split(' ').next().unwrap().parse().unwrap();
         thread::sleep(Duration::from_secs_f64((AGE + 1.0 - uptime).max(0.0)));
-        self.sh(&format!("touch -d '{AGE} seconds ago' {claims}"));
+        self.sh(&format!("touch --no-create -d '{AGE} seconds ago' {claims}"));
     }
 
     #[track_caller]
