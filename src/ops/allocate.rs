@@ -4,7 +4,8 @@
 use super::gateway;
 use super::lease::owns;
 use super::observe::Observer;
-use super::{Error, Node, Result, free};
+use super::reclaim::reclaim;
+use super::{Error, Node, Result};
 use crate::ipam;
 use crate::model::{Assigned, Key, Lease, PoolSpec, RangeSet, Record};
 use crate::store::claims::Pool;
@@ -178,7 +179,7 @@ pub fn acquire(node: &Node, record: &mut Record, spec: &PoolSpec) -> Result<()> 
     owners.retain(|owner| *owner != key);
     owners.sort();
     owners.dedup();
-    free::reclaim(node, &owners, &[search.pool.clone().resolved()])?;
+    reclaim(node, &key, &owners, &[search.pool.clone().resolved()])?;
     search.take(record)
 }
 
@@ -201,7 +202,7 @@ pub fn take_delegated(node: &Node, key: &Key, scope: &str, addresses: &[Assigned
     };
     for address in addresses.iter().map(Assigned::ip) {
         if let Some(other) = holder(address)? {
-            free::reclaim(node, &[other], &[])?;
+            reclaim(node, key, &[other], &[])?;
         }
         let _addresses = node.store.lock(Scope::Addresses)?;
         if holder(address)?.is_some() {

@@ -3,7 +3,7 @@
 use super::observe::Observer;
 use super::survey::{self, Entry, Subject};
 use super::teardown::{Cause, teardown};
-use super::{Error, Node, Result, dead_rules};
+use super::{Node, Result};
 use crate::kernel::conntrack::Flows;
 use crate::model::{Event, EventKind, Key, Record, Sections};
 use crate::plan::verdict::{Facts, NomadSays, judge};
@@ -13,10 +13,7 @@ use std::time::Duration;
 
 /// Long enough for another call that is freeing the same lease on a busy node. It is bounded well
 /// below a lock's usual wait, because the caller may hold the lock of its own attachment.
-const PATIENCE: Duration = Duration::from_secs(10);
-
-/// The drop-in DELs of one chain that change a record.
-const MAX_REWRITES: usize = 3;
+pub const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Whether it was freed. `observer` must be newer than the one that found `entry` dead.
 pub fn if_still_dead(node: &Node, observer: &Observer, entry: &Entry) -> Result<bool> {
@@ -96,45 +93,4 @@ pub fn remove_claim(node: &Node, pool: &Pool, claim: &Claim, reason: &str, retur
     }
     node.log(Event { addresses: vec![claim.address], ..event });
     Ok(true)
-}
-
-/// Frees a dead record or what has become of it: each plugin of a DEL in progress rewrites it.
-fn free_latest(node: &Node, observer: &Observer, record: &Record) -> Result<bool> {
-    let mut freed = free_record(node, observer, record, &NomadSays::NotAsked)?;
-    let mut tried = record.clone();
-    for _ in 0..MAX_REWRITES {
-        let latest = if freed { None } else { node.store.load(&record.key)?.record() };
-        match latest.filter(|latest| *latest != tried && Observer::new(node).is_dead(latest)) {
-            Some(latest) => tried = latest,
-            None => break,
-        }
-        freed = free_record(node, &Observer::new(node), &tried, &NomadSays::NotAsked)?;
-    }
-    Ok(freed)
-}
-
-/// Frees the dead among some attachments and pools, for an ADD that needs what they hold.
-/// What fails to be freed stays taken, so a failure is only logged.
-pub fn reclaim(node: &Node, keys: &[Key], pools: &[Pool]) -> Result<()> {
-    let survey = survey::survey_of(node, keys, pools, &[], survey::without_nomad)?;
-    let observer = Observer::new(node);
-    let warn = |error: Error| node.log(Event::new(EventKind::Warned, error.to_string()));
-    let mut from_reference = false;
-    for entry in &survey.entries {
-        let freed = match (&entry.facts, entry.record()) {
-            // Somebody may be freeing it this moment, and what it holds is free once they are done.
-            (Facts::InProgress, Some(record)) if observer.is_dead(record) => {
-                free_latest(node, &Observer::new(node), record)
-            }
-            (_, Some(record)) if entry.verdict.is_dead() => free_latest(node, &observer, record),
-            _ => if_still_dead(node, &observer, entry),
-        };
-        let freed = freed.map_err(warn) == Ok(true);
-        from_reference |= freed && entry.record().is_none_or(Record::may_have_leftovers);
-    }
-    if from_reference {
-        // Its DNAT rule would lead to whoever gets the address next.
-        dead_rules::sweep(node, false).map(drop).unwrap_or_else(warn);
-    }
-    Ok(())
 }

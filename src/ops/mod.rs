@@ -31,6 +31,7 @@ mod node;
 pub mod observe;
 mod ports;
 pub mod presence;
+mod reclaim;
 mod recover;
 pub mod release;
 pub mod repair;

@@ -2,7 +2,8 @@
 
 use super::mappings::{check_host, sockets};
 use super::observe::Observer;
-use super::{Error, Node, Result, free, recover, ruleset};
+use super::reclaim::reclaim;
+use super::{Error, Node, Result, recover, ruleset};
 use crate::kernel::conntrack::Flows;
 use crate::model::{Binding, Key, Ports, Record, Socket, listed};
 use crate::plan::ports::{self, Activity, Admission, Claimants};
@@ -53,7 +54,7 @@ fn clear_the_way(node: &Node, key: &Key, numbers: &BTreeSet<u16>) -> Result<()> 
             }
         }
     }
-    if others.is_empty() { Ok(()) } else { free::reclaim(node, &others.into_keys().collect::<Vec<_>>(), &[]) }
+    if others.is_empty() { Ok(()) } else { reclaim(node, key, &others.into_keys().collect::<Vec<_>>(), &[]) }
 }
 
 /// What rivals are doing, observed once for each.

@@ -69,6 +69,8 @@ impl Entry {
 #[derive(Debug, Default)]
 pub struct Survey {
     pub entries: Vec<Entry>,
+    /// Claims that no record explains, and that are no entries because a call is at work on their owner.
+    pub locked_claims: Vec<(Key, Claim)>,
     /// What could not be read, and so is missing here.
     pub errors: Vec<String>,
     /// The host's interfaces. Only a survey of the whole node lists them.
@@ -137,16 +139,23 @@ pub fn survey_of(
     }
 
     let explained = Explained::by(&entries);
-    claims.retain(|(pool, claim)| !explained.covers(node, pool, claim));
+    claims.retain(|(pool, claim)| !explained.covers(pool, claim));
+    let mut locked_claims = Vec::new();
     let mut elsewhere: HashMap<&str, Option<String>> = HashMap::new();
     for (pool, claim) in claims {
+        if let Some(owner) =
+            claim.key(&pool.network).filter(|key| node.store.is_locked(Scope::Attachment(key)))
+        {
+            locked_claims.push((owner, claim));
+            continue;
+        }
         let elsewhere = elsewhere
             .entry(&pool.network)
             .or_insert_with(|| attached_elsewhere(node, &observer, &pool.network));
         let facts = observer.claim(&pool.network, &claim, elsewhere.clone());
         entries.push(Entry::new(Subject::Claim(pool.clone(), claim), facts));
     }
-    Ok(Survey { entries, errors: failures.0, devices: Vec::new() })
+    Ok(Survey { entries, locked_claims, errors: failures.0, devices: Vec::new() })
 }
 
 /// Why the network's sandboxes of this boot may be out of our sight.
@@ -187,7 +196,7 @@ impl<'a> Explained<'a> {
         explained
     }
 
-    fn covers(&self, node: &Node, pool: &Pool, claim: &Claim) -> bool {
+    fn covers(&self, pool: &Pool, claim: &Claim) -> bool {
         let mut entries = self.leases.get(&(pool.clone(), claim.address)).into_iter().flatten();
         let explains = |entry: &&Entry| {
             entry.record().is_some_and(|record| match entry.verdict.is_dead() {
@@ -195,9 +204,6 @@ impl<'a> Explained<'a> {
                 false => claim.may_belong_to(&record.key),
             })
         };
-        entries.any(explains)
-            || claim.key(&pool.network).is_some_and(|key| {
-                self.opaque.contains(&key) || node.store.is_locked(Scope::Attachment(&key))
-            })
+        entries.any(explains) || claim.key(&pool.network).is_some_and(|key| self.opaque.contains(&key))
     }
 }

@@ -151,21 +151,3 @@ fn each_drop_in_name_removes_only_its_own_part() {
     call("DEL", bridge);
     node.assert_empty();
 }
-
-#[test]
-fn a_full_pool_takes_a_dead_lease_whose_del_is_under_way() {
-    let node = Node::boot();
-    let network = Network::nomad(Role::DropIn).subnets(&["10.9.0.0/30"]);
-    let (old, addresses) = node.lose(node.workload(&network, "old", [tcp(8080, 80)]));
-    let stdin = network.stdin_for(network.plugins().last().unwrap(), &old, None);
-    let slowly = ["strace", "-o", "/run/trace", "-e", "inject=renameat2:delay_enter=1500000:when=1"];
-    let mut del = wrapped(&slowly, &node.plugin_command(&network, "portmap", "DEL", &old));
-    let del = node.spawn(&mut del).feed(stdin.to_string().as_bytes());
-    wait_until("DEL is about to rewrite the record", || {
-        node.exists("/run/trace") && node.read("/run/trace").contains("renameat2(")
-    });
-
-    assert_eq!(node.add(&network, &node.sandbox()).addresses(), addresses);
-
-    del.finish().ok();
-}

@@ -40,6 +40,7 @@ mod ipam;
 mod port_ownership;
 mod ports;
 mod protocol;
+mod reclaim;
 mod recovery;
 mod reference_claims;
 mod reserved_ports;

@@ -138,10 +138,6 @@ impl World {
                 (_, Some(workload)) if workload.is_live() => {
                     (workload.plan, operation.is_none() && !workload.torn)
                 }
-                // Nothing can tell that a torn record's owner is dead while its DEL holds the lock.
-                (Some(Operation::Del(_)), Some(workload)) if workload.torn => {
-                    (Plan { port: None, ..workload.plan }, false)
-                }
                 _ => return None,
             };
             Some(Rival { plan, steady })

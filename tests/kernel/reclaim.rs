@@ -1,0 +1,70 @@
+//! An ADD gets a dead lease's address also while a DEL or gc is half way through freeing it.
+
+use std::net::IpAddr;
+use std::process::Command;
+
+use crate::fixtures::*;
+
+/// A pool of one address, which a lost sandbox holds.
+fn full_pool(role: Role) -> (Node, Network, Sandbox, Vec<IpAddr>) {
+    let node = Node::boot();
+    let network = Network::nomad(role).subnets(&["10.9.0.0/30"]);
+    let (old, addresses) = node.lose(node.workload(&network, "old", [tcp(8080, 80)]));
+    (node, network, old, addresses)
+}
+
+/// Starts `program`, and returns while it pauses before its first `call`, on `path` if that is given.
+fn paused_at(node: &Node, call: &str, path: Option<&str>, program: &Command, stdin: &str) -> Process {
+    let inject = format!("inject={call}:delay_enter=1500000:when=1");
+    let mut strace = vec!["strace", "-o", "/run/trace", "-e", &inject];
+    strace.extend(path.into_iter().flat_map(|path| ["-P", path]));
+    let process = node.spawn(&mut wrapped(&strace, program)).feed(stdin.as_bytes());
+    wait_until("the pause", || {
+        node.exists("/run/trace") && node.read("/run/trace").contains(&format!("{call}("))
+    });
+    process
+}
+
+fn paused_at_the_pool(node: &Node, program: &Command, stdin: &str) -> Process {
+    paused_at(node, "flock", Some(&format!("{CLAIMS}/lock")), program, stdin)
+}
+
+#[test]
+fn while_a_del_rewrites_its_record() {
+    let (node, network, old, addresses) = full_pool(Role::DropIn);
+    let stdin = network.stdin_for(network.plugins().last().unwrap(), &old, None).to_string();
+    let del =
+        paused_at(&node, "renameat2", None, &node.plugin_command(&network, "portmap", "DEL", &old), &stdin);
+
+    assert_eq!(node.add(&network, &node.sandbox()).addresses(), addresses);
+
+    del.finish().ok();
+}
+
+#[test]
+fn while_a_del_works_without_its_torn_record() {
+    let (node, network, old, addresses) = full_pool(Role::Native);
+    node.sh(&format!("truncate -s 0 {RECORDS}/*"));
+    let stdin = first_stdin(&network, &old).to_string();
+    let del = paused_at_the_pool(&node, &node.plugin_command(&network, "allocnet", "DEL", &old), &stdin);
+
+    assert_eq!(node.add(&network, &node.sandbox()).addresses(), addresses);
+
+    del.finish().ok();
+    assert_eq!(node.claims(), addresses);
+}
+
+#[test]
+fn while_gc_removes_the_claim_that_outlived_its_record() {
+    let (node, network, _, addresses) = full_pool(Role::Native);
+    let claim = format!("{CLAIMS}/{}", addresses[0]);
+    node.sh(&format!("touch {claim}"));
+    node.gc();
+    node.age_claims(&claim);
+    let gc = paused_at_the_pool(&node, command(allocnet_bin()).arg("gc"), "");
+
+    assert_eq!(node.add(&network, &node.sandbox()).addresses(), addresses);
+
+    gc.finish().ok();
+    assert_eq!(node.claims(), addresses);
+}
