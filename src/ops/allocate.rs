@@ -166,11 +166,11 @@ fn held(node: &Node, scope: &str, pool: Option<&Pool>, address: IpAddr) -> Error
 /// Gives `record` a lease and saves it. A full pool or a taken request reclaims before it refuses.
 pub fn acquire(node: &Node, record: &mut Record, spec: &PoolSpec) -> Result<()> {
     let key = record.key.clone();
-    match Search::new(node, &key, spec, false).take(record) {
-        Err(Error::NoAddress(_)) => {}
-        other => return other,
+    let is_decided = |taken: &Result<()>| !matches!(taken, Err(Error::NoAddress(_)));
+    let mut taken = Search::new(node, &key, spec, false).take(record);
+    if is_decided(&taken) {
+        return taken;
     }
-    let search = Search::new(node, &key, spec, true);
     let mut owners = Vec::new();
     for address in node.store.indexed_addresses(&spec.scope)? {
         owners.extend(node.store.address_owner(&spec.scope, address)?.flatten());
@@ -179,8 +179,11 @@ pub fn acquire(node: &Node, record: &mut Record, spec: &PoolSpec) -> Result<()> 
     owners.retain(|owner| *owner != key);
     owners.sort();
     owners.dedup();
-    reclaim(node, &key, &owners, &[search.pool.clone().resolved()])?;
-    search.take(record)
+    reclaim(node, &key, &owners, &[Pool::new(&spec.data_dir, key.network()).resolved()], || {
+        taken = Search::new(node, &key, spec, true).take(record);
+        is_decided(&taken)
+    })?;
+    taken
 }
 
 /// Whether a range set has no address left, not even of those kept for absent attachments.
@@ -202,7 +205,7 @@ pub fn take_delegated(node: &Node, key: &Key, scope: &str, addresses: &[Assigned
     };
     for address in addresses.iter().map(Assigned::ip) {
         if let Some(other) = holder(address)? {
-            reclaim(node, key, &[other], &[])?;
+            reclaim(node, key, &[other], &[], || false)?;
         }
         let _addresses = node.store.lock(Scope::Addresses)?;
         if holder(address)?.is_some() {

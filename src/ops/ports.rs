@@ -54,7 +54,10 @@ fn clear_the_way(node: &Node, key: &Key, numbers: &BTreeSet<u16>) -> Result<()> 
             }
         }
     }
-    if others.is_empty() { Ok(()) } else { reclaim(node, key, &others.into_keys().collect::<Vec<_>>(), &[]) }
+    if others.is_empty() {
+        return Ok(());
+    }
+    reclaim(node, key, &Vec::from_iter(others.into_keys()), &[], || false)
 }
 
 /// What rivals are doing, observed once for each.

@@ -14,31 +14,52 @@ use std::time::{Duration, Instant};
 const PAUSE: Duration = Duration::from_millis(10);
 
 /// Frees the dead among some attachments and pools, while the caller holds the lock of `asker`.
-/// What fails to be freed stays taken, so a failure is only logged.
-pub fn reclaim(node: &Node, asker: &Key, keys: &[Key], pools: &[Pool]) -> Result<()> {
-    let warn = |error: Error| node.log(Event::new(EventKind::Warned, error.to_string()));
-    let (started, mut from_reference) = (Instant::now(), false);
+/// `suffices` is called after each round, and ends the wait once the caller has what it needs.
+pub fn reclaim(
+    node: &Node,
+    asker: &Key,
+    keys: &[Key],
+    pools: &[Pool],
+    mut suffices: impl FnMut() -> bool,
+) -> Result<()> {
+    let started = Instant::now();
     loop {
-        let survey = survey::survey_of(node, keys, pools, &[], survey::without_nomad)?;
-        let observer = Observer::new(node);
-        let mut contested = has_locked_dead(&observer, &survey, asker);
-        for entry in survey.entries.iter().filter(|entry| entry.verdict.is_dead()) {
-            match free::if_still_dead(node, &observer, entry) {
-                Ok(true) => from_reference |= entry.record().is_none_or(Record::may_have_leftovers),
-                Ok(false) => contested = true,
-                Err(error) => warn(error),
-            }
-        }
-        if !contested || started.elapsed() > free::PATIENCE {
-            break;
+        let contested = round(node, asker, keys, pools)?;
+        if suffices() || !contested || started.elapsed() > free::PATIENCE {
+            return Ok(());
         }
         std::thread::sleep(PAUSE);
+    }
+}
+
+/// Returns whether another round may free more. What fails to be freed stays taken, so a failure
+/// is only logged.
+fn round(node: &Node, asker: &Key, keys: &[Key], pools: &[Pool]) -> Result<bool> {
+    let warn = |error: Error| node.log(Event::new(EventKind::Warned, error.to_string()));
+    let survey = survey::survey_of(node, keys, pools, &[], survey::without_nomad)?;
+    let (dead, kept): (Vec<&Entry>, _) = survey.entries.iter().partition(|entry| entry.verdict.is_dead());
+    let observer = Observer::new(node);
+    let mut contested = has_locked_dead(&observer, &survey, asker)
+        || kept.into_iter().filter_map(Entry::record).any(|record| is_outdated(node, record));
+    let mut from_reference = false;
+    for entry in dead {
+        match free::if_still_dead(node, &observer, entry) {
+            Ok(true) => from_reference |= entry.record().is_none_or(Record::may_have_leftovers),
+            Ok(false) => contested = true,
+            Err(error) => warn(error),
+        }
     }
     if from_reference {
         // Its DNAT rule would lead to whoever gets the address next.
         dead_rules::sweep(node, false).map(drop).unwrap_or_else(warn);
     }
-    Ok(())
+    Ok(contested)
+}
+
+/// A dead record looks alive once its ID has a new veth, and then hides the claims that it left.
+fn is_outdated(node: &Node, record: &Record) -> bool {
+    let stored = node.store.load(&record.key);
+    stored.is_ok_and(|stored| stored.record().is_none_or(|latest| latest.sandbox != record.sandbox))
 }
 
 /// Whether another call's lock is all that keeps some lease alive. This frees nothing.
