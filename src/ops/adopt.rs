@@ -132,7 +132,7 @@ pub fn save(
     } else if record.sections() == Sections::NONE {
         return Ok(None);
     } else {
-        recover::save(node, &record)?;
+        recover::save(node, &mut record)?;
     }
     node.log(Event::for_record(EventKind::Adopted, &record, "imported from another plugin"));
     Ok(Some(record))

@@ -7,6 +7,7 @@ use crate::model::{
     Assigned, Binding, Event, EventKind, Key, Link, LinkSpec, Localnet, Mac, Mapping, PortSpec, Ports, Record,
 };
 use crate::plan::addressing;
+use crate::plan::ports::Claimants;
 use crate::rules::elements::{Element, Item, Set};
 use crate::rules::layout::Table;
 use crate::store::{Lock, Stored};
@@ -94,7 +95,7 @@ pub fn rebuild(
     let mac = pinned.or(inner.map(|inner| inner.mac)).unwrap_or_default();
     record.link = Some(Link { spec, veth: veth.name.clone(), mac, addresses, ..Link::default() });
     // DEL needs the record even where it cannot be saved.
-    match save(node, &record) {
+    match save(node, &mut record) {
         Ok(()) => node.log(Event::for_record(
             EventKind::Recovered,
             &record,
@@ -105,9 +106,16 @@ pub fn rebuild(
     Ok(record)
 }
 
-pub fn save(node: &Node, record: &Record) -> Result<()> {
-    let host = node.store.lock_host()?;
-    node.store.index_ports(&record.key, &ports::numbers(record))?;
+/// Saves a record whose ports are those that it holds in the kernel, ahead of all their claimants.
+pub fn save(node: &Node, record: &mut Record) -> Result<()> {
+    let (host, numbers) = (node.store.lock_host()?, ports::numbers(record));
+    let rivals = ports::claimants(node, &record.key, &numbers)?;
+    let claimants = Claimants::of(&rivals);
+    for binding in record.ports.iter_mut().flat_map(|section| &mut section.bindings) {
+        let first = claimants.first_rank(&record.key, &binding.socket);
+        binding.rank = first.map_or(binding.rank, |first| first.min(binding.rank));
+    }
+    node.store.index_ports(&record.key, &numbers)?;
     node.store.save(record)?;
     drop(host);
     lease::restore(node, record).map(drop)
@@ -122,7 +130,7 @@ pub fn ports_of(
     let bindings: Vec<Binding> = own
         .iter()
         .filter_map(|element| match (&element.slot.item, element.target) {
-            // It holds the port now, so it goes before any claimant that is still on record.
+            // It holds the port now, so it also goes before claimants that the index has lost.
             (Item::Port(socket), Some(target)) => {
                 Some(Binding { socket: *socket, target, rank: i64::MIN / 2, since: 0 })
             }

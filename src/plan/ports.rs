@@ -74,6 +74,11 @@ impl<'a> Claimants<'a> {
         rivals.filter(|rival| rival.place() < claim.place()).min_by_key(Claim::place)
     }
 
+    /// The rank that puts a claim ahead of every rival, if it has any.
+    pub fn first_rank(&self, key: &Key, socket: &Socket) -> Option<i64> {
+        self.rivals(key, socket).map(|rival| rival.binding.rank.saturating_sub(RANK_GAP)).min()
+    }
+
     /// The rank that puts a newcomer behind every rival.
     pub fn last_rank(&self, key: &Key, socket: &Socket) -> i64 {
         self.rivals(key, socket).map(|rival| rival.binding.rank.saturating_add(1)).max().unwrap_or(0)
@@ -119,7 +124,7 @@ pub fn admit<'a>(
 ) -> Admission<'a> {
     let mut rivals: Vec<Claim<'a>> = claimants.rivals(key, socket).collect();
     rivals.sort_by_key(Claim::place);
-    let front = rivals.first().map_or(0, |first| first.binding.rank.saturating_sub(RANK_GAP));
+    let front = claimants.first_rank(key, socket).unwrap_or(0);
     rivals.retain(|rival| activity(rival.record) != Activity::Dead);
     // Nomad's scheduler gives a port to one alloc at a time, so between two allocs the later
     // claim is the valid one. Nobody vouches for any other pair.
