@@ -189,7 +189,7 @@ struct Look<'a> {
     addresses: Lazy<Vec<Address>>,
     listeners: Lazy<Vec<(Socket, u32)>>,
     cluster: Lazy<cluster::Cluster>,
-    dropped_a_finding: Cell<bool>,
+    was_disturbed: Cell<bool>,
 }
 
 impl<'a> Look<'a> {
@@ -202,7 +202,7 @@ impl<'a> Look<'a> {
             addresses: Lazy::new(),
             listeners: Lazy::new(),
             cluster: Lazy::new(),
-            dropped_a_finding: Cell::new(false),
+            was_disturbed: Cell::new(false),
         }
     }
 
@@ -223,10 +223,12 @@ impl<'a> Look<'a> {
     /// Whether no call has been at work on the record since it was read. What was seen of it in
     /// between is then no half-done state.
     fn is_undisturbed(&self, record: &Record) -> bool {
-        self.node.as_ref().is_ok_and(|node| {
+        let undisturbed = self.node.as_ref().is_ok_and(|node| {
             !node.store.is_locked(Scope::Attachment(&record.key))
                 && node.store.load(&record.key).is_ok_and(|now| now.record().as_ref() == Some(record))
-        })
+        });
+        self.was_disturbed.update(|was| was || !undisturbed);
+        undisturbed
     }
 
     fn without_disturbed(&self, mut findings: Vec<Finding>) -> Vec<Finding> {
@@ -236,13 +238,12 @@ impl<'a> Look<'a> {
         let disturbed: HashSet<&str> =
             named.filter(|record| !self.is_undisturbed(record)).map(|record| record.key.id()).collect();
         findings.retain(|found| !disturbed.contains(found.subject.as_str()));
-        self.dropped_a_finding.update(|dropped| dropped || !disturbed.is_empty());
         findings
     }
 
     /// Whether a call has kept some attachment from being judged.
     fn met_a_call(&self) -> bool {
-        self.dropped_a_finding.get() || self.surveyed().any(|entry| entry.facts == Facts::InProgress)
+        self.was_disturbed.get() || self.surveyed().any(|entry| entry.facts == Facts::InProgress)
     }
 
     /// The entries, if some check has needed them.
