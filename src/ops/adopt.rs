@@ -118,7 +118,11 @@ pub fn save(
         .ports
         .take()
         .map(|section| Ports { spec: PortSpec { mappings, ..PortSpec::default() }, ..section });
-    let own: Vec<&Element> = elements.iter().filter(|element| element.owner() == record.key.veth()).collect();
+    let (owner, mut own) = (record.key.veth(), Vec::new());
+    for element in elements.iter().filter(|element| element.owner() == owner) {
+        // A DEL may have come since they were read.
+        own.extend((node.netfilter()?.element(&element.slot)?.as_ref() == Some(element)).then_some(element));
+    }
     let targets = wanted
         .iter()
         .flat_map(|section| &section.targets)
@@ -163,7 +167,9 @@ pub fn from_call(
     }
     let mappings =
         leftovers::mappings(node, &[&call.key]).map(|found| found.into_values().flatten().collect());
-    mappings.and_then(|mappings| save(node, record.clone(), mappings, &[])).or_else(|error| {
+    let saved =
+        mappings.and_then(|mappings| save(node, record.clone(), mappings, &recover::all_elements(node)?));
+    saved.or_else(|error| {
         node.warn(&record, error.to_string());
         Ok(Some(record.without(Sections::PORTS)))
     })

@@ -205,7 +205,7 @@ pub fn take_delegated(node: &Node, key: &Key, scope: &str, addresses: &[Assigned
     };
     for address in addresses.iter().map(Assigned::ip) {
         if let Some(other) = holder(address)? {
-            reclaim(node, key, &[other], &[], || false)?;
+            reclaim(node, key, &[other], &[], || matches!(holder(address), Ok(None)))?;
         }
         let _addresses = node.store.lock(Scope::Addresses)?;
         if holder(address)?.is_some() {

@@ -3,7 +3,7 @@
 use super::adopt::{describe, save};
 use super::observe::{Observer, named_path};
 use super::survey::{Entry, Survey};
-use super::{Failures, Node, Result, census, leftovers, recover};
+use super::{Failures, Node, Result, census, leftovers, recover, tidy};
 use crate::kernel::Sandbox;
 use crate::model::{Assigned, Event, EventKind, Key, Labels, Mapping, PoolSpec, Record, check_interface};
 use crate::store::claims::{Claim, Pool};
@@ -120,9 +120,9 @@ impl Traces {
 /// Gives a record to every attachment on the host that exists and has none. `data_dirs` adds to
 /// the usual folders of claims.
 pub fn import(node: &Node, _import: &Lock, data_dirs: impl IntoIterator<Item = PathBuf>) -> Result<()> {
-    let records = node.store.records()?.into_iter();
+    let records = node.store.records()?;
     let known: HashSet<Key> =
-        records.filter(|record| record.boot == node.boot).map(|record| record.key).collect();
+        records.iter().filter(|record| record.boot == node.boot).map(|record| record.key.clone()).collect();
     let mut lost = Vec::new();
     for veth in node.net.devices(None)? {
         let key = veth.alias.as_deref().and_then(Key::from_alias);
@@ -136,6 +136,8 @@ pub fn import(node: &Node, _import: &Lock, data_dirs: impl IntoIterator<Item = P
 
     let (observer, elements, mut failures) =
         (Observer::new(node), recover::all_elements(node)?, Failures::default());
+    // A rebuilt record finds the other claimants of its ports by the index.
+    failures.note(tidy::reindex_ports(node, &Vec::from_iter(&records)));
     for (key, veth) in &lost {
         traces.remove(key);
         if let Some(lock) = lock_unrecorded(node, key)?

@@ -57,7 +57,8 @@ fn clear_the_way(node: &Node, key: &Key, numbers: &BTreeSet<u16>) -> Result<()> 
     if others.is_empty() {
         return Ok(());
     }
-    reclaim(node, key, &Vec::from_iter(others.into_keys()), &[], || false)
+    // One round suffices: a dead claimant that somebody else is freeing gives way all the same.
+    reclaim(node, key, &Vec::from_iter(others.into_keys()), &[], || true)
 }
 
 /// What rivals are doing, observed once for each.

@@ -130,7 +130,7 @@ pub fn ports_of(
     let bindings: Vec<Binding> = own
         .iter()
         .filter_map(|element| match (&element.slot.item, element.target) {
-            // It holds the port now, so it also goes before claimants that the index has lost.
+            // Ahead of any ordinary claim. `save` sees to those that displaced a rebuilt one.
             (Item::Port(socket), Some(target)) => {
                 Some(Binding { socket: *socket, target, rank: i64::MIN / 2, since: 0 })
             }

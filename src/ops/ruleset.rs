@@ -89,8 +89,8 @@ fn has_veth(node: &Node, element: &Element) -> bool {
 }
 
 /// Moves one attachment's rules from `before` to `after`, and with them those of the other
-/// claimants of its ports. Rebuilds everything if the table is not intact. Returns the flows to
-/// forget once the lock is released.
+/// claimants of its ports. Rebuilds everything if the table is not intact, or a stranger has one of
+/// the ports. Returns the flows to forget once the lock is released.
 pub fn apply(node: &Node, host: &Lock, before: &Record, after: &Record) -> Result<Flows> {
     let own: Vec<Element> =
         [before, after].into_iter().flat_map(|record| elements::of(record, |_| true)).collect();
@@ -124,9 +124,15 @@ pub fn apply(node: &Node, host: &Lock, before: &Record, after: &Record) -> Resul
     let present = read_slots(node, &slots)?;
     let known: HashMap<String, &Record> =
         rivals.iter().chain([after]).map(|record| (record.key.veth(), record)).collect();
-    let may_remove = |element: &Element| {
-        known.contains_key(element.owner())
-            || (wanted.contains_key(&element.slot) && !has_veth(node, element))
+    if meets_a_stranger(node, &wanted, &present, &known)? {
+        return rebuild(node, host, Some(after));
+    }
+    let may_remove = |element: &Element| match known.get(element.owner()) {
+        // A rival may have the address by now, and only its ports are among the wanted.
+        Some(owner) => {
+            owner.key == after.key || element.target.is_some() || wanted.contains_key(&element.slot)
+        }
+        None => wanted.contains_key(&element.slot) && !has_veth(node, element),
     };
 
     let mut changes: Vec<Change> = missing(&shared, &listed)
@@ -137,6 +143,22 @@ pub fn apply(node: &Node, host: &Lock, before: &Record, after: &Record) -> Resul
     node.netfilter()?.commit(&changes)?;
     log_takeovers(node, &changes, &known, after);
     Ok(outdated_flows(&changes))
+}
+
+/// Whether a wanted mapping would take traffic from one whose owner is not `known`. It takes all
+/// the records to tell whether that owner is gone.
+fn meets_a_stranger(
+    node: &Node,
+    wanted: &Elements,
+    present: &Elements,
+    known: &HashMap<String, &Record>,
+) -> Result<bool> {
+    let new = wanted.keys().filter(|slot| !present.contains_key(slot));
+    let wider = new.filter_map(Slot::on_every_address).filter(|slot| !wanted.contains_key(slot));
+    let overridden = read_slots(node, &wider.collect())?;
+    let replaced =
+        present.values().filter(|element| element.target.is_some() && wanted.contains_key(&element.slot));
+    Ok(replaced.chain(overridden.values()).any(|element| !known.contains_key(element.owner())))
 }
 
 /// Logs each port that `changes` pass from `former` to another of the records, known by their veths.
@@ -267,6 +289,9 @@ pub fn drift_from(node: &Node, records: &[&Record], all_known: bool) -> Result<D
             strangers.filter(|element| has_veth(node, element) || serves_a_stranger(element)).cloned(),
         );
         let prune = all_known && spared.is_empty();
+        let overrides =
+            |slot: &Slot| slot.on_every_address().is_some_and(|wider| spared.contains_key(&wider));
+        wanted.retain(|slot, _| !overrides(slot) || present.contains_key(slot));
         wanted.extend(spared);
         if !intact {
             changes.push(Change::Reset(table));

@@ -81,7 +81,7 @@ fn trim_addresses(node: &Node, records: &[&Record], hinted: &HashSet<Key>) -> Re
     Ok(())
 }
 
-fn reindex_ports(node: &Node, records: &[&Record]) -> Result<()> {
+pub fn reindex_ports(node: &Node, records: &[&Record]) -> Result<()> {
     let entries = |records: &[&Record]| -> BTreeSet<(u16, Key)> {
         let current = records.iter().filter(|record| record.boot == node.boot);
         current

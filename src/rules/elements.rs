@@ -85,6 +85,12 @@ impl Slot {
         Self { set: map(Family::of(socket.host_ip)), item: Item::Port(socket) }
     }
 
+    /// If this is a mapping: the same port on every address, which one on a single address overrides.
+    pub fn on_every_address(&self) -> Option<Self> {
+        let Item::Port(socket) = self.item else { return None };
+        Some(Self::of_port(Socket { host_ip: Family::of(socket.host_ip).unspecified(), ..socket }))
+    }
+
     /// The host socket, if this is a mapping whose flows outlive a change of its holder.
     pub fn sticky_socket(&self) -> Option<Socket> {
         match self.item {

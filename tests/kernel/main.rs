@@ -46,5 +46,6 @@ mod reference_claims;
 mod reserved_ports;
 mod scale;
 mod stored_state;
+mod torn_holder;
 mod verdict;
 mod vlan;

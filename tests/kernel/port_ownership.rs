@@ -11,7 +11,6 @@ in_both_roles!(
     a_redeploy_waits_and_takes_over_at_the_old_del,
     claimants_take_over_in_order_when_gc_frees_the_holder,
     nothing_takes_a_port_from_its_current_holder,
-    a_holder_keeps_its_port_when_its_record_is_rebuilt,
     a_waiting_claimant_can_leave,
     concurrent_adds_leave_exactly_one_holder,
     concurrent_allocs_all_succeed_with_one_holder,
@@ -156,26 +155,6 @@ fn nothing_takes_a_port_from_its_current_holder(role: Role) {
     assert_eq!(answerer(&node), "holder");
     node.del(&network, &former).ok();
     assert_eq!(answerer(&node), "holder");
-}
-
-fn a_holder_keeps_its_port_when_its_record_is_rebuilt(role: Role) {
-    let (node, network) = nomad_node(role);
-    let rebuild = |sandbox: &Sandbox| {
-        node.write(&format!("{RECORDS}/nomad:{}:eth0.json", sandbox.id), "");
-        node.gc();
-    };
-    // A rebuilt claim stands far ahead, and those who displace it stand further still.
-    let idle = node.workload(&network, "idle", [tcp(PORT, 80)]);
-    rebuild(&idle);
-    let (holder, _task) = running_alloc(&node, &network, "holder");
-    let (waiter, _waiting_task) = running_alloc(&node, &network, "waiter");
-
-    rebuild(&holder);
-
-    assert_eq!(answerer(&node), "holder");
-    assert_eq!([&holder, &waiter].map(|one| port_state(&node, one)), ["holding", "waiting"]);
-    node.del(&network, &holder).ok();
-    assert_eq!(answerer(&node), "waiter");
 }
 
 fn a_waiting_claimant_can_leave(role: Role) {

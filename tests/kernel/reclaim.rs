@@ -13,28 +13,39 @@ fn full_pool(role: Role) -> (Node, Network, Sandbox, Vec<IpAddr>) {
     (node, network, old, addresses)
 }
 
-/// Starts `program`, and returns while it pauses before its first `call`, on `path` if that is given.
-fn paused_at(node: &Node, call: &str, path: Option<&str>, program: &Command, stdin: &str) -> Process {
-    let inject = format!("inject={call}:delay_enter=1500000:when=1");
+/// Starts `program`, and returns while it pauses before its `nth` such `call`, on `path` if that is given.
+fn paused_at(
+    node: &Node,
+    (call, nth): (&str, usize),
+    path: Option<&str>,
+    program: &Command,
+    stdin: &str,
+) -> Process {
+    let inject = format!("inject={call}:delay_enter=1500000:when={nth}");
     let mut strace = vec!["strace", "-o", "/run/trace", "-e", &inject];
     strace.extend(path.into_iter().flat_map(|path| ["-P", path]));
     let process = node.spawn(&mut wrapped(&strace, program)).feed(stdin.as_bytes());
     wait_until("the pause", || {
-        node.exists("/run/trace") && node.read("/run/trace").contains(&format!("{call}("))
+        node.exists("/run/trace") && node.read("/run/trace").matches(&format!("{call}(")).count() >= nth
     });
     process
 }
 
 fn paused_at_the_pool(node: &Node, program: &Command, stdin: &str) -> Process {
-    paused_at(node, "flock", Some(&format!("{CLAIMS}/lock")), program, stdin)
+    paused_at(node, ("flock", 1), Some(&format!("{CLAIMS}/lock")), program, stdin)
 }
 
 #[test]
 fn while_a_del_rewrites_its_record() {
     let (node, network, old, addresses) = full_pool(Role::DropIn);
     let stdin = network.stdin_for(network.plugins().last().unwrap(), &old, None).to_string();
-    let del =
-        paused_at(&node, "renameat2", None, &node.plugin_command(&network, "portmap", "DEL", &old), &stdin);
+    let del = paused_at(
+        &node,
+        ("renameat2", 1),
+        None,
+        &node.plugin_command(&network, "portmap", "DEL", &old),
+        &stdin,
+    );
 
     assert_eq!(node.add(&network, &node.sandbox()).addresses(), addresses);
 
@@ -67,4 +78,20 @@ fn while_gc_removes_the_claim_that_outlived_its_record() {
 
     gc.finish().ok();
     assert_eq!(node.claims(), addresses);
+}
+
+#[test]
+fn and_keeps_its_rules_when_that_del_goes_on() {
+    let (node, network, old, _) = full_pool(Role::Native);
+    let (del, stdin) = (node.plugin_command(&network, "allocnet", "DEL", &old), first_stdin(&network, &old));
+    // The address is free by the second time that DEL takes the host's lock.
+    let del = paused_at(&node, ("flock", 2), Some("/var/lib/allocnet"), &del, &stdin.to_string());
+    assert_eq!(node.claims().len(), 0);
+    let new = node.workload(&network, "new", [tcp(8080, 80)]);
+
+    del.finish().ok();
+
+    let _outside = node.outside().serve(80, "outside");
+    assert_eq!(node.inside(&new).tcp(OUTSIDE_V4, 80).client, HOST_V4);
+    assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "new");
 }
