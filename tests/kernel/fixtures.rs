@@ -254,6 +254,24 @@ pub fn wrapped(wrapper: &[&str], inner: &Command) -> Command {
     outer
 }
 
+/// Starts `program`, and returns while it pauses before its `nth` such `call`, on `path` if that is given.
+pub fn paused_at(
+    node: &Node,
+    (call, nth): (&str, usize),
+    path: Option<&str>,
+    program: &Command,
+    stdin: &str,
+) -> Process {
+    let inject = format!("inject={call}:delay_enter=1500000:when={nth}");
+    let mut strace = vec!["strace", "-o", "/run/trace", "-e", &inject];
+    strace.extend(path.into_iter().flat_map(|path| ["-P", path]));
+    let process = node.spawn(&mut wrapped(&strace, program)).feed(stdin.as_bytes());
+    wait_until("the pause", || {
+        node.exists("/run/trace") && node.read("/run/trace").matches(&format!("{call}(")).count() >= nth
+    });
+    process
+}
+
 /// The configuration that the first plugin of a chain gets.
 pub fn first_stdin(network: &Network, sandbox: &Sandbox) -> Value {
     network.stdin_for(&network.plugins()[0], sandbox, None)

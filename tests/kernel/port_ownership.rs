@@ -18,23 +18,23 @@ in_both_roles!(
     a_host_process_on_another_address_is_no_collision,
 );
 
-const PORT: u16 = 5000;
+pub const PORT: u16 = 5000;
 
 fn container(node: &Node, id: &str, mapping: Value) -> Sandbox {
     node.sandbox_named(id).with_ports([mapping])
 }
 
-fn running_alloc(node: &Node, network: &Network, name: &str) -> (Workload, Process) {
+pub fn running_alloc(node: &Node, network: &Network, name: &str) -> (Workload, Process) {
     let alloc = node.workload(network, name, [tcp(PORT, 80)]);
     let task = node.start_task(&alloc);
     (alloc, task)
 }
 
-fn answerer(node: &Node) -> String {
+pub fn answerer(node: &Node) -> String {
     node.outside().tcp(HOST_V4, PORT).name
 }
 
-fn port_state(node: &Node, sandbox: &Sandbox) -> Value {
+pub fn port_state(node: &Node, sandbox: &Sandbox) -> Value {
     node.lease(sandbox)["ports"][0]["state"].clone()
 }
 

@@ -13,24 +13,6 @@ fn full_pool(role: Role) -> (Node, Network, Sandbox, Vec<IpAddr>) {
     (node, network, old, addresses)
 }
 
-/// Starts `program`, and returns while it pauses before its `nth` such `call`, on `path` if that is given.
-fn paused_at(
-    node: &Node,
-    (call, nth): (&str, usize),
-    path: Option<&str>,
-    program: &Command,
-    stdin: &str,
-) -> Process {
-    let inject = format!("inject={call}:delay_enter=1500000:when={nth}");
-    let mut strace = vec!["strace", "-o", "/run/trace", "-e", &inject];
-    strace.extend(path.into_iter().flat_map(|path| ["-P", path]));
-    let process = node.spawn(&mut wrapped(&strace, program)).feed(stdin.as_bytes());
-    wait_until("the pause", || {
-        node.exists("/run/trace") && node.read("/run/trace").matches(&format!("{call}(")).count() >= nth
-    });
-    process
-}
-
 fn paused_at_the_pool(node: &Node, program: &Command, stdin: &str) -> Process {
     paused_at(node, ("flock", 1), Some(&format!("{CLAIMS}/lock")), program, stdin)
 }

@@ -280,10 +280,9 @@ fn gc_does_not_fail_an_add_that_is_noting_a_torn_lease() {
     node.sh(&format!("truncate -s 0 {RECORDS}/*"));
     node.age_claims(&format!("{CLAIMS}/*"));
     let (new, draft) = (node.sandbox(), format!("/var/lib/allocnet/hints/nomad:{}:eth0.tmp", old.id));
-    let slowly = ["strace", "-o", "/run/trace", "-P", &draft, "-e", "inject=renameat2:delay_enter=1500000"];
-    let mut add = wrapped(&slowly, &node.plugin_command(&network, "allocnet", "ADD", &new));
-    let add = node.spawn(&mut add).feed(first_stdin(&network, &new).to_string().as_bytes());
-    wait_until("ADD is writing the hint", || node.exists(&draft));
+    let (add, stdin) = (node.plugin_command(&network, "allocnet", "ADD", &new), first_stdin(&network, &new));
+    let add = paused_at(&node, ("renameat2", 1), Some(&draft), &add, &stdin.to_string());
+    assert!(node.exists(&draft));
 
     node.gc();
 

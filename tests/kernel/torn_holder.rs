@@ -1,6 +1,7 @@
 //! A running holder keeps its port from those who wait for it, also while its record is torn.
 
 use crate::fixtures::*;
+use crate::port_ownership::{PORT, answerer, port_state, running_alloc};
 
 in_both_roles!(
     when_its_record_is_rebuilt,
@@ -9,26 +10,14 @@ in_both_roles!(
     when_the_reference_plugins_made_its_interface,
 );
 
-const PORT: u16 = 5000;
-
-fn running(node: &Node, network: &Network, name: &str, mapping: Value) -> (Workload, Process) {
-    let alloc = node.workload(network, name, [mapping]);
-    let task = node.start_task(&alloc);
-    (alloc, task)
-}
-
 fn tear(node: &Node, sandbox: &Sandbox) {
     node.write(&format!("{RECORDS}/nomad:{}:eth0.json", sandbox.id), "");
-}
-
-fn answerer(node: &Node) -> String {
-    node.outside().tcp(HOST_V4, PORT).name
 }
 
 #[track_caller]
 fn assert_in_line(node: &Node, network: &Network, holder: &Sandbox, waiter: &Sandbox) {
     assert_eq!(answerer(node), "holder");
-    let states = [holder, waiter].map(|one| node.lease(one)["ports"][0]["state"].clone());
+    let states = [holder, waiter].map(|one| port_state(node, one));
     assert_eq!(states, ["holding", "waiting"]);
     node.del(network, holder).ok();
     assert_eq!(answerer(node), "waiter");
@@ -41,7 +30,7 @@ fn rebuilt_after_displacing_a_rebuilt_claim(role: Role, also_lost: &str) {
     tear(&node, &idle);
     node.gc();
     let [(holder, _task), (waiter, _waiting_task)] =
-        ["holder", "waiter"].map(|name| running(&node, &network, name, tcp(PORT, 80)));
+        ["holder", "waiter"].map(|name| running_alloc(&node, &network, name));
 
     tear(&node, &holder);
     node.sh(&format!("rm -rf {also_lost}"));
@@ -60,8 +49,9 @@ fn when_the_port_index_is_lost_too(role: Role) {
 
 fn against_a_waiter_for_one_of_its_addresses(role: Role) {
     let (node, network) = nomad_node(role);
-    let (holder, _task) = running(&node, &network, "holder", tcp(PORT, 80));
-    let (waiter, _waiting_task) = running(&node, &network, "waiter", on(HOST_V4, tcp(PORT, 80)));
+    let (holder, _task) = running_alloc(&node, &network, "holder");
+    let waiter = node.workload(&network, "waiter", [on(HOST_V4, tcp(PORT, 80))]);
+    let _waiting_task = node.start_task(&waiter);
     tear(&node, &holder);
 
     node.check(&network, &waiter).ok();
@@ -73,11 +63,11 @@ fn against_a_waiter_for_one_of_its_addresses(role: Role) {
 
 fn when_the_reference_plugins_made_its_interface(role: Role) {
     let (node, network) = nomad_node(role);
-    let (holder, _task) = running(&node, &Network::nomad(Role::Reference), "holder", tcp(PORT, 80));
+    let (holder, _task) = running_alloc(&node, &Network::nomad(Role::Reference), "holder");
     node.check(&network, &holder).ok();
     // The reference's own rule would answer for the holder whatever allocnet does.
     node.sh("iptables -t nat -F");
-    let (waiter, _waiting_task) = running(&node, &network, "waiter", tcp(PORT, 80));
+    let (waiter, _waiting_task) = running_alloc(&node, &network, "waiter");
     tear(&node, &holder);
 
     for checked in [&waiter, &holder] {
