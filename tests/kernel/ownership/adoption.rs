@@ -64,6 +64,24 @@ fn del_needs_no_check_no_cache_and_no_namespace() {
 }
 
 #[test]
+fn del_removes_a_claim_that_was_torn_before_the_import() {
+    for is_imported_first in [false, true] {
+        let (node, reference) = dual_stack_node(Role::Reference);
+        let web = node.workload(&reference, "web", [tcp(8080, 80)]);
+        node.write(&format!("{CLAIMS}/{}", web.ipv4()), "");
+        node.write(&format!("{CLAIMS}/{}", web.ipv6()), &web.id[..8]);
+        if is_imported_first {
+            assert_eq!(node.gc()["freed"], json!([]));
+            assert_eq!(node.claims(), web.added.addresses());
+        }
+
+        node.del(&switched(&reference), &web).ok();
+
+        node.assert_empty();
+    }
+}
+
+#[test]
 fn their_legacy_iptables_rules_go_at_del_and_gc() {
     let (node, reference) = nomad_node(Role::Reference);
     node.use_legacy_iptables();

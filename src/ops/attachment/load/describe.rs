@@ -105,7 +105,7 @@ impl<'a> Describer<'a> {
         let elements = self.elements_of(key)?;
         let mut record = node.new_record(key, sandbox.map(|sandbox| sandbox.id.clone()));
         (record.recovered, record.from_reference) = (is_own, !is_own);
-        record.lease = self.claimed_lease(key, &scope, &addresses, is_own)?;
+        record.lease = self.claimed_lease(key, &scope, &addresses, reported)?;
         let targets = addressing::targets(&Vec::from_iter(addresses.iter().map(|assigned| assigned.address)));
         record.ports = ports_of(&elements, targets, is_gateway.then(|| bridge.clone()));
         let pinned = elements.iter().find_map(|element| match element.slot.item {
@@ -162,22 +162,25 @@ impl<'a> Describer<'a> {
     }
 
     /// The lease that the claims for `key` on some of `addresses` amount to. A torn claim counts
-    /// too if the veth `is_own`, which proves that the addresses are `key`'s.
+    /// too if allocnet's own veth or the `reported` result proves that its address is `key`'s.
     fn claimed_lease(
         &self,
         key: &Key,
         scope: &str,
         addresses: &[Assigned],
-        is_own: bool,
+        reported: Option<&[Assigned]>,
     ) -> Result<Option<Lease>> {
         let pools = self.observer.node().pools(self.data_dirs.iter().cloned())?;
+        let is_own = reported.is_none();
         for pool in pools.iter().filter(|pool| pool.network == key.network()) {
             let mut claimed = Vec::new();
             for assigned in addresses {
+                let is_proven = reported.is_none_or(|reported| reported.contains(assigned));
                 match pool.claim(assigned.ip())? {
                     Some(claim) if claim.belongs_to(key) => claimed.push((*assigned, claim.modified)),
-                    // A stamp that differs from the file's own has the claim written again.
-                    Some(claim) if is_own && claim.may_belong_to(key) => {
+                    // A stamp that differs from the file's own has the claim written again, or else
+                    // leaves it to a DEL or to the verdict on claims.
+                    Some(claim) if is_proven && claim.may_belong_to(key) => {
                         claimed.push((*assigned, claim.modified.saturating_add(1)));
                     }
                     _ => {}
