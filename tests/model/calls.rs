@@ -29,7 +29,7 @@ impl Calls<'_> {
             (Operation::Add(_), _) => return self.add(slot),
             (Operation::Replace(_), _) => return self.replace(slot),
             (Operation::Check(_), Some(workload)) => {
-                node.check(&self.network(workload), &workload.sandbox).ok();
+                node.stay(|| node.check(&self.network(workload), &workload.sandbox)).ok();
                 workload.evidence.checked();
             }
             (Operation::Del(_), _) => self.del(slot),

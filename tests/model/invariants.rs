@@ -16,13 +16,19 @@ impl World {
     /// `swept` says that a pass has just run alone.
     pub fn check_invariants(&mut self, swept: bool) {
         self.no_address_has_two_owners();
-        self.live().for_each(|workload| self.answers(workload));
-        self.the_living_keep_their_claims();
-        if !self.host.flushed && !self.host.renumbered {
-            PORTS[..self.setup.ports].iter().for_each(|port| self.the_first_in_the_queue_answers(*port));
-        }
-        if swept {
-            self.the_dead_are_gone();
+        let holders: Vec<_> = self.host.node.stay(|| {
+            self.live().for_each(|workload| self.answers(workload));
+            self.the_living_keep_their_claims();
+            if swept {
+                self.the_dead_are_gone();
+            }
+            let ports = PORTS[..self.setup.ports].iter();
+            let ports = ports.filter(|_| !self.host.flushed && !self.host.renumbered);
+            ports.filter_map(|port| Some((*port, self.the_first_in_the_queue_answers(*port)?))).collect()
+        });
+        for (port, holder) in holders {
+            let claimants = self.claimants(port);
+            self.queues.get_mut(&port).unwrap().put_ahead(holder, claimants);
         }
     }
 
@@ -70,7 +76,8 @@ impl World {
         assert_eq!(missing, None, "a live address has lost its claim");
     }
 
-    fn the_first_in_the_queue_answers(&mut self, port: u16) {
+    /// Returns who answered, if anybody had to.
+    fn the_first_in_the_queue_answers(&self, port: u16) -> Option<u32> {
         let (claimants, queue) = (self.claimants(port), &self.queues[&port]);
         let (outside, addresses) = (self.host.node.outside(), self.host.published_addresses(&self.setup));
         if claimants.is_empty() && queue.is_clear() {
@@ -79,7 +86,7 @@ impl World {
         }
         let awaits_repair = self.live().any(|one| one.plan.port == Some(port) && one.evidence.lacks_rules);
         if claimants.is_empty() || awaits_repair || queue.may_be_held_by_the_dead(&claimants) {
-            return;
+            return None;
         }
         let front = queue.front(&claimants);
         let front: Vec<_> = self.live().filter(|one| front.contains(&one.plan.number)).collect();
@@ -88,11 +95,10 @@ impl World {
             let due: Vec<_> = front.iter().map(|one| one.id()).collect();
             panic!("on port {port} of {addresses:?} answer {names:?}, and one of {due:?} should");
         };
-        let holder = holder.plan.number;
-        self.queues.get_mut(&port).unwrap().put_ahead(holder, claimants);
+        Some(holder.plan.number)
     }
 
-    fn the_dead_are_gone(&mut self) {
+    fn the_dead_are_gone(&self) {
         let (node, rules) = (&self.host.node, self.host.node.rules());
         for (_, address) in &self.handed_out {
             let is_live = self.live().any(|one| one.addresses.contains(address));

@@ -70,7 +70,7 @@ impl Workload {
             self.evidence.out_of_sight = false;
             self.server = Some(open(node, &self.sandbox));
         }
-        let outcome = node.add(network, &self.sandbox);
+        let outcome = node.stay(|| node.add(network, &self.sandbox));
         if outcome.status.success() {
             self.attached(node, &outcome);
         }
@@ -84,7 +84,7 @@ impl Workload {
             None => format!("{}-2", self.sandbox.path),
         });
         let server = open(node, &second);
-        let outcome = node.add(network, &second);
+        let outcome = node.stay(|| node.add(network, &second));
         if !outcome.status.success() {
             node.unlink(&second);
             return outcome;
@@ -132,11 +132,13 @@ impl Workload {
     }
 
     pub fn del(self, node: &Node, network: &Network) {
-        node.del(network, &self.sandbox).ok();
-        assert!(!self.is_plugged_in(node), "DEL left the interface of {}", self.id());
-        if self.is_live() {
-            node.unlink(&self.sandbox);
-        }
+        node.stay(|| {
+            node.del(network, &self.sandbox).ok();
+            assert!(!self.is_plugged_in(node), "DEL left the interface of {}", self.id());
+            if self.is_live() {
+                node.unlink(&self.sandbox);
+            }
+        });
     }
 
     pub fn stop_task(&mut self) {
@@ -153,8 +155,10 @@ impl Workload {
             node.age_claims(&self.claim_paths().join(" "));
         }
         self.power_off();
-        node.unlink(&self.sandbox);
-        wait_until("the sandbox is gone", || !self.is_plugged_in(node));
+        node.stay(|| {
+            node.unlink(&self.sandbox);
+            wait_until("the sandbox is gone", || !self.is_plugged_in(node));
+        });
     }
 
     pub fn tear(&mut self, node: &Node, file: File) {
@@ -167,7 +171,8 @@ impl Workload {
         let kept = if file == File::Record { whole.len() / 2 } else { 0 };
         node.write(&path, &whole[..kept]);
         self.evidence.record_torn |= file == File::Record;
-        if file == File::Claim && self.evidence.claim == Claim::Whole {
+        // A wiped claim may be back, from a pass that ran beside other operations.
+        if file == File::Claim {
             self.evidence.claim = Claim::Torn;
         }
     }
@@ -175,8 +180,10 @@ impl Workload {
 
 /// Makes the sandbox, with a server that answers with the container's ID.
 fn open(node: &Node, sandbox: &Sandbox) -> Server {
-    node.create(sandbox);
-    // A connection that a flush cuts off while it closes would keep the namespace for minutes.
-    node.inside(sandbox).enter(|| fs::write("/proc/sys/net/ipv4/tcp_orphan_retries", "1")).unwrap();
+    node.stay(|| {
+        node.create(sandbox);
+        // A connection that a flush cuts off while it closes would keep the namespace for minutes.
+        node.inside(sandbox).enter(|| fs::write("/proc/sys/net/ipv4/tcp_orphan_retries", "1")).unwrap();
+    });
     node.inside(sandbox).serve(80, &sandbox.id)
 }

@@ -112,8 +112,10 @@ impl World {
         };
         let jobs: Vec<_> = operations.iter().map(take).collect();
         let calls = Calls { world: self, rivals: &rivals, from_other_pid_namespace };
-        let refusals =
-            at_once(&jobs, |(operation, _, workload)| calls.run(*operation, &mut workload.lock().unwrap()));
+        let run = |(operation, _, workload): &(Operation, _, Mutex<_>)| {
+            calls.run(*operation, &mut workload.lock().unwrap())
+        };
+        let refusals = if let [only] = &jobs[..] { vec![run(only)] } else { at_once(&jobs, run) };
 
         let mut done = Vec::new();
         for ((operation, former, workload), refusal) in jobs.into_iter().zip(&refusals) {

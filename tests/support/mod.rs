@@ -36,6 +36,7 @@ mod user_namespace;
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -68,9 +69,13 @@ pub fn previous_release() -> PathBuf {
 
 /// The folder that holds the reference plugins.
 pub fn reference_plugins() -> PathBuf {
-    let folder = env::var_os("REFERENCE_PLUGINS")
-        .map_or_else(|| cache_folder().join("allocnet/cni-plugins-1.3.0/lib/cni"), PathBuf::from);
-    std::path::absolute(folder).expect("REFERENCE_PLUGINS is a path")
+    // Once, since a thread on a node has another working directory.
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        let folder = env::var_os("REFERENCE_PLUGINS")
+            .map_or_else(|| cache_folder().join("allocnet/cni-plugins-1.3.0/lib/cni"), PathBuf::from);
+        std::path::absolute(folder).expect("REFERENCE_PLUGINS is a path")
+    });
+    FOLDER.clone()
 }
 
 fn cache_folder() -> PathBuf {

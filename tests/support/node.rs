@@ -1,5 +1,6 @@
 //! A throw-away host.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -30,18 +31,26 @@ pub const LOCALHOST: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 pub const DROP_IN_NAMES: [&str; 5] = ["bridge", "host-local", "portmap", "firewall", "loopback"];
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+thread_local! {
+    /// The PID 1 of the node on which this thread stays.
+    static STAYS_ON: Cell<Option<u32>> = const { Cell::new(None) };
+}
+
 /// A host with its own network, mount, PID, UTS and IPC namespaces, and its own /proc, /sys, /run,
 /// /etc, /var/lib and boot ID. The rest of the file system is the machine's. Threads may share it.
 /// Dropping it, or the death of the test, ends every process on it.
 pub struct Node {
     boot: Boot,
     disk: TempDir,
+    /// The node's own /proc does not show the test's threads.
+    pub(super) machine_proc: File,
 }
 
 /// All that a power cut takes.
 struct Boot {
     init: Child,
     init_pid: u32,
+    namespaces: Vec<File>,
     /// A PID namespace ends only once its processes are reaped, and these are ours to reap.
     children: Mutex<Vec<SharedChild>>,
 }
@@ -60,10 +69,14 @@ impl Boot {
         let mut line = String::new();
         let mut stdout = BufReader::new(init.stdout.take().unwrap());
         stdout.read_line(&mut line).unwrap();
-        Self { init, init_pid: line.trim().parse().expect("the node boots"), children: Mutex::default() }
+        let init_pid = line.trim().parse().expect("the node boots");
+        let open = |kind| File::open(format!("/proc/{init_pid}/ns/{kind}")).unwrap();
+        let namespaces = ["net", "uts", "ipc", "pid", "mnt"].map(open).into();
+        Self { init, init_pid, namespaces, children: Mutex::default() }
     }
 
     fn cut_power(&mut self) {
+        self.namespaces.clear();
         drop(self.init.stdin.take());
         for child in self.children.get_mut().unwrap().drain(..) {
             child.kill();
@@ -81,7 +94,7 @@ impl Drop for Boot {
 impl Node {
     pub fn boot() -> Self {
         let disk = TempDir::with_prefix("allocnet-node-").unwrap();
-        let node = Self { boot: Boot::start(disk.path()), disk };
+        let node = Self { boot: Boot::start(disk.path()), disk, machine_proc: File::open("/proc").unwrap() };
         fs::create_dir(node.allocnet_plugins()).unwrap();
         for name in DROP_IN_NAMES.into_iter().chain(["allocnet"]) {
             symlink(allocnet_bin(), node.allocnet_plugins().join(name)).unwrap();
@@ -108,16 +121,28 @@ impl Node {
     /// Runs `work` in a short-lived thread that sees the node's files and network, and whose
     /// child processes start on the node. That thread cannot start threads.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        let namespaces = ["net", "uts", "ipc", "pid", "mnt"]
-            .map(|kind| File::open(format!("/proc/{}/ns/{kind}", self.boot.init_pid)).unwrap());
+        if let Some(init_pid) = STAYS_ON.get() {
+            assert_eq!(init_pid, self.boot.init_pid, "a stay is on one node");
+            let result = work();
+            setns(&self.boot.namespaces[0], CloneFlags::CLONE_NEWNET).unwrap();
+            return result;
+        }
         let visit = || {
             unshare(CloneFlags::CLONE_FS).unwrap();
-            for namespace in &namespaces {
+            for namespace in &self.boot.namespaces {
                 setns(namespace, CloneFlags::empty()).unwrap();
             }
             work()
         };
         thread::scope(|scope| scope.spawn(visit).join()).unwrap_or_else(|e| panic::resume_unwind(e))
+    }
+
+    /// As [`Node::enter`], and each `enter` within `work` uses the same thread, which is much cheaper.
+    pub fn stay<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        self.enter(|| {
+            STAYS_ON.set(Some(self.boot.init_pid));
+            work()
+        })
     }
 
     /// Starts a command from [`command`] on the node.

@@ -1,11 +1,13 @@
 //! Processes on a node, and what they leave when they end.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::{Arc, Mutex};
-use std::thread;
 
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
@@ -82,11 +84,8 @@ impl Process {
     pub fn finish(self) -> Outcome {
         let mut child = self.child.0.lock().unwrap();
         drop(child.stdin.take());
-        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
-        let (stdout, stderr) = thread::scope(|scope| {
-            let stderr = scope.spawn(|| drain(stderr));
-            (drain(stdout), stderr.join().unwrap())
-        });
+        let pipes = [child.stdout.take().map(OwnedFd::from), child.stderr.take().map(OwnedFd::from)];
+        let [stdout, stderr] = drain(pipes.map(|pipe| pipe.map(File::from)));
         Outcome { command: self.command.clone(), status: child.wait().unwrap(), stdout, stderr }
     }
 }
@@ -97,12 +96,25 @@ impl Drop for Process {
     }
 }
 
-fn drain(stream: Option<impl Read>) -> String {
-    let mut bytes = Vec::new();
-    if let Some(mut stream) = stream {
-        stream.read_to_end(&mut bytes).unwrap();
+/// Reads both pipes to their ends. A thread that is on a node cannot start another for that.
+fn drain(mut pipes: [Option<File>; 2]) -> [String; 2] {
+    let (mut outputs, mut chunk) = ([Vec::new(), Vec::new()], [0; 16_384]);
+    while pipes.iter().any(Option::is_some) {
+        let wait_for = |pipe| PollFd::new(File::as_fd(pipe), PollFlags::POLLIN);
+        let mut waits: Vec<_> = pipes.iter().flatten().map(wait_for).collect();
+        if poll(&mut waits, PollTimeout::NONE) == Err(Errno::EINTR) {
+            continue;
+        }
+        let ready: Vec<_> = waits.iter().map(|wait| wait.any() != Some(false)).collect();
+        let open = pipes.iter_mut().zip(&mut outputs).filter(|(pipe, _)| pipe.is_some());
+        for ((pipe, output), _) in open.zip(ready).filter(|(_, is_ready)| *is_ready) {
+            match pipe.as_ref().unwrap().read(&mut chunk).unwrap() {
+                0 => *pipe = None,
+                length => output.extend(&chunk[..length]),
+            }
+        }
     }
-    String::from_utf8_lossy(&bytes).into_owned()
+    outputs.map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// How a command or a plugin call ended.

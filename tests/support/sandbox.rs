@@ -1,8 +1,13 @@
 //! Sandboxes: what a runtime knows of a container, and the namespace behind it.
 
-use std::fs;
+use std::fs::{self, File};
 use std::net::IpAddr;
+use std::path::Path;
+use std::sync::Mutex;
 
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{chdir, fchdir};
 use serde_json::{Value, json};
 
 use super::{Node, Process, command, wait_until};
@@ -90,13 +95,23 @@ impl Node {
     /// Makes a new, empty namespace at the sandbox's path, which is under /run/netns.
     #[track_caller]
     pub fn create(&self, sandbox: &Sandbox) {
-        self.ip_netns("add", sandbox);
+        let path = Path::new(&sandbox.path);
+        let create = || -> nix::Result<()> {
+            share_mounts(path.parent().unwrap())?;
+            File::create_new(path).unwrap_or_else(|error| panic!("cannot make {path:?}: {error}"));
+            unshare(CloneFlags::CLONE_NEWNET)?;
+            fchdir(&self.machine_proc)?;
+            let mounted = mount(Some("thread-self/ns/net"), path, NONE, MsFlags::MS_BIND, NONE);
+            chdir("/").and(mounted)
+        };
+        self.enter(create).unwrap();
     }
 
     /// Removes the sandbox's path. The namespace lives on while a task or a socket holds it.
     #[track_caller]
     pub fn unlink(&self, sandbox: &Sandbox) {
-        self.ip_netns("delete", sandbox);
+        let path = sandbox.path.as_str();
+        self.enter(|| umount2(path, MntFlags::MNT_DETACH).and_then(|()| nix::unistd::unlink(path))).unwrap();
     }
 
     /// Removes the sandbox's path and waits until the kernel has taken its veths away. Drop its
@@ -124,16 +139,23 @@ impl Node {
 
     /// Starts an idle process, named `sleep`, in the sandbox.
     pub fn start_task(&self, sandbox: &Sandbox) -> Process {
-        let task = self.inside(sandbox).spawn(command("sleep").arg("86400"));
+        let task = self.inside(sandbox).spawn(command("/bin/sleep").arg("86400"));
         // The kernel lets the parent go on before it renames the child.
         let name = format!("/proc/{}/comm", task.pid());
         wait_until("the task has its name", || self.read(&name) == "sleep\n");
         task
     }
+}
 
-    #[track_caller]
-    fn ip_netns(&self, verb: &str, sandbox: &Sandbox) {
-        let (_, name) = sandbox.path.rsplit_once("/netns/").expect("a named sandbox");
-        self.run(command("ip").args(["netns", verb, name])).ok();
-    }
+const NONE: Option<&str> = None;
+
+/// Makes `folder` a shared mount, as runtimes and `ip netns` do, so that other mount namespaces see its sandboxes.
+fn share_mounts(folder: &Path) -> nix::Result<()> {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock().unwrap();
+    fs::create_dir_all(folder).unwrap();
+    let share = || mount(NONE, folder, NONE, MsFlags::MS_SHARED | MsFlags::MS_REC, NONE);
+    share().or_else(|_| {
+        mount(Some(folder), folder, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE).and_then(|()| share())
+    })
 }
