@@ -8,7 +8,7 @@ use crate::kernel::procfs::host;
 use crate::kernel::{self, Net};
 use crate::model::{Event, EventKind, FORMAT, HostId, Key, Labels, Record, SandboxId};
 use crate::store::cni::claims::{Pool, USUAL_DATA_DIRS};
-use crate::store::{self, Store};
+use crate::store::{self, Store, Stored};
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -35,7 +35,11 @@ impl guard::Host for Node {
     }
 
     fn netfilter(&self) -> kernel::Result<&Netfilter> {
-        self.open_netfilter()
+        if let Some(netfilter) = self.netfilter.get() {
+            return Ok(netfilter);
+        }
+        let netfilter = Netfilter::open()?;
+        Ok(self.netfilter.get_or_init(|| netfilter))
     }
 
     fn boot(&self) -> &str {
@@ -68,15 +72,7 @@ impl Node {
     }
 
     pub fn netfilter(&self) -> Result<&Netfilter> {
-        Ok(self.open_netfilter()?)
-    }
-
-    fn open_netfilter(&self) -> kernel::Result<&Netfilter> {
-        if let Some(netfilter) = self.netfilter.get() {
-            return Ok(netfilter);
-        }
-        let netfilter = Netfilter::open()?;
-        Ok(self.netfilter.get_or_init(|| netfilter))
+        Ok(guard::Host::netfilter(self)?)
     }
 
     /// Whether the record's kernel state belongs in this boot and this network namespace.
@@ -86,6 +82,19 @@ impl Node {
 
     pub fn current_records(&self) -> Result<Vec<Record>> {
         Ok(self.store.records()?.into_iter().filter(|record| self.is_current(record)).collect())
+    }
+
+    /// Every readable record but that of `key`, and whether none was unreadable.
+    pub fn records_except(&self, key: Option<&Key>) -> Result<(Vec<Record>, bool)> {
+        let (mut records, mut all_known) = (Vec::new(), true);
+        for other in self.store.keys()?.iter().filter(|other| Some(*other) != key) {
+            match self.store.load(other) {
+                Ok(Stored::Record(record)) => records.push(*record),
+                Ok(Stored::Missing) => {}
+                _ => all_known = false,
+            }
+        }
+        Ok((records, all_known))
     }
 
     /// A record of this boot with no sections yet.

@@ -1,4 +1,4 @@
-//! What other firewalls must let through, and what they must no longer.
+//! What other firewalls must let through, and what they must stop letting through.
 //!
 //! Each address is opened by itself. That takes a run of `iptables` or `firewall-cmd` in ADD and
 //! DEL, so a subnet in which only sandboxes live is opened once, behind its bridge.
@@ -71,7 +71,8 @@ pub struct Demand {
     forwarded: BTreeSet<IpAddr>,
     /// The addresses of rebuilt records, which do not say whether they are forwarded.
     doubtful: BTreeSet<IpAddr>,
-    all_known: bool,
+    /// No record was unreadable.
+    pub all_known: bool,
 }
 
 fn any_in(addresses: &BTreeSet<IpAddr>, network: IpNetwork) -> bool {

@@ -81,6 +81,27 @@ fn a_subnet_of_sandboxes_is_open_only_behind_its_bridge(role: Role) {
 }
 
 #[test]
+fn a_late_del_leaves_the_opening_of_a_next_owner_whose_record_is_unreadable() {
+    for damage in ["echo >$record", r#"echo '{"format": 99}' >$record"#, "rm $record; mkdir $record"] {
+        let node = Node::boot();
+        let (network, _far) = (lan_network(&node, Role::DropIn), add_far_host(&node));
+        node.sh("iptables -P FORWARD DROP");
+        let old = node.sandbox();
+        let result = json!({"cniVersion": "0.4.0", "ips": [{"version": "4", "address": format!("{FIRST_IN_RANGE}/24")}]});
+        let firewall = network.stdin_for(&json!({"type": "firewall"}), &old, Some(&result));
+        node.call(&network, "ADD", &old, &firewall).ok();
+        let web = node.workload(&network, "web", []);
+        assert_eq!(web.ipv4(), ip(FIRST_IN_RANGE));
+        node.sh(&format!("rm -r /run/allocnet/spares; record=$(echo {RECORDS}/*{}*); {damage}", web.id));
+
+        node.call(&network, "DEL", &old, &firewall).ok();
+
+        assert!(mentions(&own_rules(&node), web.ipv4()), "{damage}");
+        assert_eq!(node.inside(&web).tcp(ip(BEYOND), 80).client, web.ipv4());
+    }
+}
+
+#[test]
 fn an_opening_that_iptables_fails_to_close_is_reported() {
     let node = Node::boot();
     let mut network = lan_network(&node, Role::Native);

@@ -9,7 +9,7 @@ use crate::ops::liveness::observe::Observer;
 use crate::ops::{Failures, Node, Result};
 use crate::rules::forwarding::Opening;
 use crate::rules::forwarding::openings::{self, Demand, Need};
-use crate::store::{Scope, Stored};
+use crate::store::Scope;
 use ipnetwork::IpNetwork;
 use std::collections::BTreeSet;
 
@@ -84,14 +84,7 @@ fn find_exclusive(node: &Node, demand: &mut Demand, devices: Option<&[Device]>) 
 
 /// Reads all records but that of the attachment which is `leaving`.
 fn demand(node: &Node, leaving: Option<&Key>) -> Result<Demand> {
-    let (mut records, mut all_known) = (Vec::new(), true);
-    for key in node.store.keys()?.iter().filter(|key| Some(*key) != leaving) {
-        match node.store.load(key)? {
-            Stored::Record(record) => records.push(*record),
-            Stored::Missing => {}
-            _ => all_known = false,
-        }
-    }
+    let (records, all_known) = node.records_except(leaving)?;
     let mut demand = Demand::of(records.iter().filter(|record| node.is_current(record)), all_known);
     find_exclusive(node, &mut demand, None)?;
     Ok(demand)
@@ -110,6 +103,8 @@ fn revise(
     // An ADD saves its record before it passes through this lock to look for its openings.
     let lock = node.store.lock(Scope::Forwarding)?;
     let demand = read_demand()?;
+    // An unreadable record may have the leaving attachment's address by now. gc asks the kernel.
+    let unused = if leaving.is_some() && !demand.all_known { &BTreeSet::new() } else { unused };
     failures.note(accepts::revise(node, firewalld, &demand, unused, || zones::forget_flushed(node)));
     drop(lock);
     if let Some(firewalld) = firewalld {
