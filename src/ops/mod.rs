@@ -1,7 +1,7 @@
 //! The operations that every role and command is a thin entry to. Nothing here prints.
 //!
 //! A record is written before the kernel is touched and removed last. Whatever frees something
-//! goes through [`teardown`], and whatever frees unasked goes through [`free`] first.
+//! goes through `teardown`, and whatever frees without a DEL goes through `free` first.
 
 pub mod attachment;
 pub mod call;

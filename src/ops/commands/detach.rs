@@ -25,14 +25,8 @@ pub fn detach(node: &Node, call: &Call, sections: Sections, data_dir: Option<Pat
     });
     let found = adopted.map_or_else(|| load(node, &lock, Evidence::Name), Ok)?;
     if let Some(record) = &found {
-        failures.note(teardown(
-            node,
-            &lock,
-            record,
-            with_dependents(record, sections),
-            Cause::Deleted,
-            "DEL",
-        ));
+        let sections = with_dependents(record, sections);
+        failures.note(teardown(node, &lock, record, sections, Cause::Deleted, "DEL"));
     }
     // The record may not know all that its ID holds: Nomad, for one, moves the folder of claims.
     let knows_all = found.as_ref().is_some_and(|record| {

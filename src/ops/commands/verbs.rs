@@ -1,8 +1,7 @@
 //! The protocol's two verbs on a whole network: GC and STATUS.
 
 use crate::model::{Ipam, Key, Sections, Spec};
-use crate::ops::attachment::free;
-use crate::ops::attachment::free::{Authority, free};
+use crate::ops::attachment::free::{Authority, free, if_still_dead};
 use crate::ops::attachment::load::import;
 use crate::ops::host::address::{allocate, delegate};
 use crate::ops::host::firewall::dead_rules;
@@ -47,7 +46,7 @@ pub fn gc(
             _ => {}
         }
     }
-    for freed in free::if_still_dead(&observer, dead) {
+    for freed in if_still_dead(&observer, dead) {
         failures.note(freed);
     }
     if sections.link {

@@ -39,7 +39,7 @@ pub fn link(node: &Node, record: &Record) -> Result<()> {
     if outer.bridge.is_none() && !record.knows_its_bridge() {
         return Ok(());
     }
-    let bridge = bridge::ensure(node, &record.key, &link.spec, Some(outer.mtu))?;
+    let bridge = bridge::ensure(node, &link.spec, Some(outer.mtu))?;
     if let Some((device, true)) = gateway::ensure_gateways(node, &record.key, &bridge, link)? {
         node.repaired(record, format!("a gateway was missing on {}", device.name));
     }

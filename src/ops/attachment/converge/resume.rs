@@ -10,14 +10,12 @@ use crate::ops::call::Call;
 use crate::ops::host::address::lease;
 use crate::ops::host::firewall::leftovers;
 use crate::ops::host::link::veth;
-use crate::ops::liveness::observe::Observer;
-use crate::ops::liveness::observe::host_end;
+use crate::ops::liveness::observe::{Observer, host_end};
 use crate::ops::liveness::survey::Subject;
 use crate::ops::{Error, Node, Result};
 use crate::plan::stranded;
-use crate::store::AttachmentLock;
-use crate::store::Stored;
 use crate::store::cni::allocs;
+use crate::store::{AttachmentLock, Stored};
 
 /// What ADD found, which decides what a failure undoes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -159,7 +159,7 @@ fn read_again(
             Some(record) => Some(Subject::Record(record.into())),
             None => (stored == Stored::Torn).then(|| Subject::Unreadable(lock.key().clone())),
         },
-        (_, Subject::Record(record), Stored::Record(now)) if now == *record => Some(seen.clone()),
+        (_, Subject::Record(record), Stored::Record(now)) if now == *record => Some(Subject::Record(now)),
         (_, Subject::Unreadable(_), Stored::Torn) => Some(seen.clone()),
         _ => None,
     })

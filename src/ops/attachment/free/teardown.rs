@@ -8,10 +8,8 @@ use crate::model::{Event, EventKind, Family, Origin, Record, Sections};
 use crate::ops::host::address::{delegate, lease};
 use crate::ops::host::firewall::{forwarding, leftovers};
 use crate::ops::host::link::gateway;
-use crate::ops::host::ports::claimants;
-use crate::ops::host::ports::ruleset;
-use crate::ops::liveness::observe::Observer;
-use crate::ops::liveness::observe::host_end;
+use crate::ops::host::ports::{claimants, ruleset};
+use crate::ops::liveness::observe::{Observer, host_end};
 use crate::ops::{Failures, Node, Result};
 use crate::store::{AttachmentLock, HostLock};
 use std::net::IpAddr;
@@ -70,7 +68,8 @@ pub fn unplug(
         in_kernel.then(|| failures.note(lease::still_owned(node, record))).flatten().unwrap_or_default();
 
     let looked_up = sections.link.then(|| failures.note(host_end(node, record)));
-    let mut unplugged = looked_up != Some(None);
+    // A veth that could not be looked up may still have the addresses.
+    let mut is_detached = looked_up != Some(None);
     let veth = looked_up.flatten().flatten();
     if let Some(veth) = &veth {
         // Down first, so that nothing leaves unmasqueraded. The slow deletion comes after the
@@ -78,7 +77,7 @@ pub fn unplug(
         // A failure is no matter: the kernel may be removing it already, and the deletion follows.
         drop(node.net.set_up(veth, false));
     }
-    if in_kernel && sections.link && unplugged {
+    if in_kernel && sections.link && is_detached {
         guard::withdraw(node, record);
     }
     let mut flows = in_kernel
@@ -90,14 +89,14 @@ pub fn unplug(
         shared.extend(std::mem::take(&mut flows));
     }
     if let Some(veth) = &veth {
-        unplugged = failures.note(node.forget_during(flows, || node.net.delete(veth))).is_some();
+        is_detached = failures.note(node.forget_during(flows, || node.net.delete(veth))).is_some();
     } else {
         if sections.lease && cause == Cause::Abandoned {
-            unplugged &= failures.note(strip_addresses(node, record)).is_some();
+            is_detached &= failures.note(strip_addresses(node, record)).is_some();
         }
         node.forget(flows);
     }
-    Unplugged { sections, cause, in_kernel, owned, is_detached: unplugged, failures }
+    Unplugged { sections, cause, in_kernel, owned, is_detached, failures }
 }
 
 /// The second half of [`teardown`].
@@ -108,7 +107,7 @@ pub fn finish(
     so_far: Unplugged,
     reason: &str,
 ) -> Result<()> {
-    let Unplugged { sections, cause, in_kernel, owned, is_detached: unplugged, mut failures } = so_far;
+    let Unplugged { sections, cause, in_kernel, owned, is_detached, mut failures } = so_far;
     let rest = record.without(sections);
     let by_name = matches!(cause, Cause::Deleted | Cause::Abandoned);
     if (cause == Cause::Deleted && record.origin().is_from_reference())
@@ -116,12 +115,12 @@ pub fn finish(
     {
         failures.note(leftovers::remove(node, &record.key, &owned, sections));
     }
-    if sections.link && unplugged {
+    if sections.link && is_detached {
         failures.note(end_delegation(node, lock, record, by_name));
     }
 
     let keep_hint = cause == Cause::Returning && record.lease.is_some();
-    if sections.lease && unplugged {
+    if sections.lease && is_detached {
         failures.note(lease::release(node, record, by_name, keep_hint));
     }
     let mut flows = Flows::default();
@@ -129,7 +128,7 @@ pub fn finish(
     if let Some(host) = &host {
         // A rebuild may have put back what the record still listed.
         flows = failures.note(remove_rules(node, host, record, &rest)).unwrap_or_default();
-        if let Some(link) = record.active_link().filter(|_| sections.link && unplugged) {
+        if let Some(link) = record.active_link().filter(|_| sections.link && is_detached) {
             failures.note(gateway::retire_gateways(node, host, &record.key, link));
         }
     }

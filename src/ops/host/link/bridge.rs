@@ -35,7 +35,7 @@ pub fn is_own(node: &Node, bridge: &Device) -> bool {
 }
 
 /// The bridge, made and raised if need be.
-pub fn ensure(node: &Node, _key: &Key, spec: &LinkSpec, mtu: Option<u32>) -> Result<Device> {
+pub fn ensure(node: &Node, spec: &LinkSpec, mtu: Option<u32>) -> Result<Device> {
     let name = &spec.bridge;
     let bridge = match node.net.device(name)? {
         Some(bridge) => bridge,

@@ -43,7 +43,7 @@ pub fn wanted_mtu(node: &Node, link: &Link) -> Result<Option<u32>> {
 /// Makes whatever is missing. When this returns, the first packet gets through.
 pub fn plug(node: &Node, record: &Record, link: &Link, sandbox: &Sandbox) -> Result<Plugged> {
     let (key, mtu) = (&record.key, wanted_mtu(node, link)?);
-    let bridge = bridge::ensure(node, key, &link.spec, mtu)?;
+    let bridge = bridge::ensure(node, &link.spec, mtu)?;
     if link.spec.uses_vlans() && bridge.default_vlan.is_none() {
         node.warn(
             record,

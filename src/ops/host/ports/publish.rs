@@ -1,8 +1,7 @@
 //! Claiming host ports. One hold of the host lock covers the decision, the record and the rules.
 
-use super::claimants;
 use super::mappings::{check_host, meet_listeners, sockets};
-use super::ruleset;
+use super::{claimants, ruleset};
 use crate::kernel::conntrack::{Flows, Target};
 use crate::model::{Binding, Key, Origin, Ports, Record, Socket};
 use crate::ops::liveness::observe::Observer;

@@ -10,7 +10,7 @@ use crate::ops::{Node, Result};
 use crate::plan::ports::Claimants;
 use crate::rules::elements::{self, Element, Item, Set, Slot};
 use crate::rules::layout::{self, Rule, Table};
-use crate::store::{HostLock, Stored};
+use crate::store::HostLock;
 use ipnetwork::IpNetwork;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt;
@@ -21,14 +21,10 @@ const MAX_LOOKUPS: usize = 64;
 
 type Elements = BTreeMap<Slot, Element>;
 
-fn with_slot(element: Element) -> (Slot, Element) {
-    (element.slot.clone(), element)
-}
-
 fn by_slot(elements: impl IntoIterator<Item = Element>) -> Elements {
     // Collecting would first gather and sort a copy of them all.
     let mut slots = Elements::new();
-    slots.extend(elements.into_iter().map(with_slot));
+    slots.extend(elements.into_iter().map(|element| (element.slot.clone(), element)));
     slots
 }
 
@@ -262,15 +258,8 @@ impl fmt::Display for Drift {
 /// Compares the tables with all records, of which `latest` replaces its own. Without the host
 /// lock, a call in progress shows as drift.
 pub fn drift(node: &Node, latest: Option<&Record>) -> Result<Drift> {
-    let (mut records, mut all_known) = (Vec::from_iter(latest.cloned()), true);
-    for key in node.store.keys()?.iter().filter(|key| latest.is_none_or(|latest| latest.key != **key)) {
-        match node.store.load(key) {
-            Ok(Stored::Record(record)) => records.push(*record),
-            Ok(Stored::Missing) => {}
-            _ => all_known = false,
-        }
-    }
-    drift_from(node, &Vec::from_iter(&records), all_known)
+    let (others, all_known) = node.records_except(latest.map(|latest| &latest.key))?;
+    drift_from(node, &Vec::from_iter(latest.into_iter().chain(&others)), all_known)
 }
 
 /// As [`drift`], from records that were read already. `all_known` says that none was unreadable.
@@ -288,11 +277,11 @@ pub fn drift_from(node: &Node, records: &[&Record], all_known: bool) -> Result<D
     let (netfilter, observer) = (node.netfilter()?, Observer::new(node));
     let (mut changes, mut flows) = (Vec::new(), Flows::default());
     let (mut inet, mut bridge) = (Elements::new(), Elements::new());
-    for element in
-        records().flat_map(|record| elements::of(record, |binding| claimants.holds(record, binding)))
-    {
-        if element.slot.set.table() == Table::Inet { &mut inet } else { &mut bridge }
-            .insert(element.slot.clone(), element);
+    for record in records() {
+        for element in elements::of(record, |binding| claimants.holds(record, binding)) {
+            let wanted = if element.slot.set.table() == Table::Inet { &mut inet } else { &mut bridge };
+            wanted.insert(element.slot.clone(), element);
+        }
     }
     for (table, mut wanted) in [(Table::Inet, inet), (Table::Bridge, bridge)] {
         let shared = if table == Table::Inet { &shared[..] } else { &[] };
@@ -300,10 +289,17 @@ pub fn drift_from(node: &Node, records: &[&Record], all_known: bool) -> Result<D
             continue;
         }
         let (mut listed, mut present) = (netfilter.rules(table.into(), None)?, Elements::new());
-        for set in Set::of(table) {
-            present.extend(netfilter.elements(set)?.into_iter().map(with_slot));
-        }
         let (fixed, intact) = (layout::fixed(table, &node.boot), is_intact(node, table, &listed));
+        for set in Set::of(table) {
+            for element in netfilter.elements(set)? {
+                // Only what differs is kept, so that a pass does not hold each element twice.
+                if intact && wanted.get(&element.slot) == Some(&element) {
+                    wanted.remove(&element.slot);
+                } else {
+                    present.insert(element.slot.clone(), element);
+                }
+            }
+        }
         let serves_a_sandbox = |element: &Element| {
             intact
                 && element
