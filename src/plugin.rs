@@ -18,7 +18,8 @@ use std::process::ExitCode;
 /// The release of the reference plugins whose behaviour the drop-in names match.
 const REFERENCE_VERSION: &str = "1.9.1";
 
-/// What a name prints when run with nothing. Nomad takes the first word that looks like a version.
+/// What the executable prints when it is run as `name` with no command.
+/// Nomad takes the first word that looks like a version.
 pub fn banner(name: &str, drop_in: Option<Role>) -> String {
     let own = env!("CARGO_PKG_VERSION");
     let version =
@@ -33,7 +34,8 @@ pub fn run(drop_in: Option<Role>) -> ExitCode {
     let (output, status) = match serve(drop_in, &mut version) {
         Ok(output) => (output, ExitCode::SUCCESS),
         Err(error) => {
-            let reply = json!({ "cniVersion": version.name(), "code": code(&error), "msg": printable(&error.to_string()) });
+            let message = printable(&error.to_string());
+            let reply = json!({ "cniVersion": version.name(), "code": code(&error), "msg": message });
             (Some(reply), ExitCode::FAILURE)
         }
     };
@@ -69,7 +71,7 @@ fn warn(text: &str) {
     drop(writeln!(io::stderr(), "allocnet: warning: {}", printable(text)));
 }
 
-/// `version` becomes the config's as soon as that is known, for an error to be reported in.
+/// Sets `version` as soon as the config is parsed, so that an error is reported in the caller's version.
 fn serve(drop_in: Option<Role>, version: &mut Version) -> ops::Result<Option<Value>> {
     let environment = Environment::read(|name| std::env::var_os(name))?;
     let command = environment.command;
@@ -91,7 +93,7 @@ fn serve(drop_in: Option<Role>, version: &mut Version) -> ops::Result<Option<Val
             Ok(None)
         }
         // Nomad answers a failed CHECK by destroying the sandbox, which cures nothing on the host.
-        Err(error) if command == Command::Check && is_of_the_host(&error) => {
+        Err(error) if command == Command::Check && is_host_fault(&error) => {
             warn(&format!("CHECK passes without having seen everything: {error}"));
             Ok(None)
         }
@@ -99,7 +101,7 @@ fn serve(drop_in: Option<Role>, version: &mut Version) -> ops::Result<Option<Val
     }
 }
 
-fn is_of_the_host(error: &Error) -> bool {
+fn is_host_fault(error: &Error) -> bool {
     !matches!(error, Error::SandboxWrong(_) | Error::OwnNamespace | Error::Input(_))
 }
 
@@ -170,14 +172,8 @@ fn dispatch(
     match command {
         Command::Gc | Command::Status if role == Role::Loopback => return Ok(None),
         Command::Gc => {
-            return verbs::gc(
-                node,
-                &config.name,
-                &spec,
-                role.sections(),
-                config.valid_attachments()?.as_ref(),
-            )
-            .map(|()| None);
+            let valid = config.valid_attachments()?;
+            return verbs::gc(node, &config.name, &spec, role.sections(), valid.as_ref()).map(|()| None);
         }
         Command::Status => return verbs::status(node, &config.name, &spec).map(|()| None),
         _ => {}
@@ -200,8 +196,12 @@ fn dispatch(
         (_, Command::Del) => {
             let data_dir = config.data_dir().and_then(|folder| absolute(&folder).ok());
             let detach = || detach::detach(node, &call, role.sections(), data_dir);
-            if role.sections().lease { cluster::lan::calls::del(node, &call.key, detach) } else { detach() }
-                .map(|()| None)
+            if role.sections().lease {
+                cluster::lan::calls::del(node, &call.key, detach)?;
+            } else {
+                detach()?;
+            }
+            Ok(None)
         }
         (_, Command::Check) => check::check(node, &call, role.sections().link).map(|()| None),
         (Role::Portmap | Role::Firewall, _) if call.previous.is_none() => {

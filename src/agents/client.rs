@@ -45,7 +45,7 @@ impl Client {
         format!("{} at {}", self.product, self.address)
     }
 
-    /// Fails as a request would for a missing or wrong file.
+    /// Fails as a request would if a token or certificate file is missing or wrong.
     pub fn check_files(&self) -> Result<()> {
         self.token.read()?;
         self.agent(TIME_LIMIT).map(drop)
@@ -64,7 +64,7 @@ impl Client {
         Ok(transport::agent(config.build(), &self.address))
     }
 
-    /// Any status is a reply. `path` starts with a slash, and its outside text is [`escaped`].
+    /// No HTTP status is an error here. `path` starts with a slash, and its outside text must be [`escaped`].
     pub fn send(&self, method: Method, path: &str) -> Result<Reply<'_>> {
         self.exchange(method, path, None, Duration::ZERO)
     }
@@ -116,7 +116,7 @@ impl Client {
     }
 }
 
-/// The start of a server's text. A proxy's error page may repeat the request's headers.
+/// The start of a server's text, without `secrets`: a proxy's error page may repeat the request's headers.
 fn quoted(text: &str, secrets: &[String]) -> String {
     let text = secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret, "[secret]"));
     text.trim().chars().take(QUOTED_CHARACTERS).collect()

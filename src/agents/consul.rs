@@ -62,7 +62,7 @@ impl Consul {
         self.client.describe()
     }
 
-    /// Fails as a request would for a missing or wrong file.
+    /// Fails as a request would if a token or certificate file is missing or wrong.
     pub fn check_files(&self) -> Result<()> {
         self.client.check_files()
     }
@@ -93,11 +93,16 @@ impl Consul {
             Some(Service { sidecar_may_be_hidden, ..Service::of_alloc(id, passes(id))? })
         };
         let namespace = services.values().map(|service| &service.namespace).find(|name| !name.is_empty());
-        let omission = namespace.map(|name| format!("Consul Enterprise lists only the token's namespace {name:?}, so the services of other namespaces are not examined"));
+        let omission = namespace.map(|name| {
+            format!(
+                "Consul Enterprise lists only the token's namespace {name:?}, so the services of other \
+                 namespaces are not examined"
+            )
+        });
         Ok(Listing { services: services.keys().filter_map(read).collect(), omission })
     }
 
-    /// Takes the service's checks too. A service that is gone already is no error.
+    /// Removes the service and its checks. A service that is gone already is no error.
     pub fn deregister(&self, id: &str) -> Result<()> {
         let path = format!("/v1/agent/service/deregister/{}", escaped(id));
         match self.client.send(Method::PUT, &path)?.accepted() {

@@ -1,4 +1,4 @@
-//! Docker's word on pause containers and on its own settings. It is only asked, never told.
+//! What Docker says about pause containers and its own settings. No request changes anything.
 
 use super::client::{Client, escaped};
 use super::environment::{Address, Token, variable};

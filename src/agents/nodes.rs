@@ -32,8 +32,8 @@ impl Nomad {
         Ok(nodes.into_iter().map(|node| (node.id.clone(), node)).collect())
     }
 
-    /// The ready nodes that may have this host name. Any server may answer from old state, and one
-    /// that is too old to filter lists every node, so [`Nomad::fingerprint`] must confirm each.
+    /// The ready nodes that may have this host name. Any server may answer from old state, and a server
+    /// that is too old to filter lists every node, so [`Nomad::fingerprint`] must confirm each node.
     pub fn nodes_named(&self, hostname: &str, region: Option<&str>) -> Result<Vec<NodeStub>> {
         let filter = format!("Attributes[\"unique.hostname\"] == {}", Value::from(hostname));
         let nodes: Vec<NodeStub> =

@@ -56,13 +56,13 @@ impl Alloc {
         self.job.as_ref().is_some_and(|job| matches!(&*job.kind, "system" | "sysbatch"))
     }
 
-    /// Whether Nomad wants it stopped, and no task is still to start, as a poststop task would be.
+    /// Whether Nomad wants the alloc stopped, and no task is still to start, as a poststop task would be.
     pub fn is_winding_down(&self) -> bool {
         let mut tasks = self.tasks.iter().flatten().filter_map(|(_, task)| task.as_ref());
         matches!(&*self.desired_status, "stop" | "evict") && tasks.all(|task| task.state != "pending")
     }
 
-    /// The status by which the alloc does not run or is meant to stop, if it has one.
+    /// The client status unless it is `running`, or else the desired status unless it is `run`.
     pub fn hindrance(&self) -> Option<&str> {
         let statuses = [(&self.status, "running"), (&self.desired_status, "run")];
         statuses.into_iter().find(|(status, running)| status != running).map(|(status, _)| status.as_str())
@@ -100,7 +100,7 @@ impl Nomad {
         self.client.describe()
     }
 
-    /// Fails as a request would for a missing or wrong file.
+    /// Fails as a request would if a token or certificate file is missing or wrong.
     pub fn check_files(&self) -> Result<()> {
         self.client.check_files()
     }
@@ -134,11 +134,11 @@ impl Nomad {
     /// region says that too, so the alloc's own `region`, if known, comes before `NOMAD_REGION`.
     pub fn alloc(&self, id: &str, region: Option<&str>) -> Result<Option<Alloc>> {
         let reply = self.send(&format!("/v1/allocation/{}", escaped(id)), region)?;
-        let from_state = reply.has_header("X-Nomad-Index");
+        let is_from_nomad = reply.has_header("X-Nomad-Index");
         match reply.json::<Alloc>() {
             Ok(alloc) if alloc.id == id => Ok(Some(alloc)),
             Ok(_) => Err(Error::Garbled { agent: self.describe(), why: "it is about another alloc".into() }),
-            Err(Error::Refused { status: 404, body, .. }) if from_state && body == "alloc not found" => {
+            Err(Error::Refused { status: 404, body, .. }) if is_from_nomad && body == "alloc not found" => {
                 Ok(None)
             }
             Err(Error::Refused { body, .. }) if body.contains("Unknown allocation") => Err(Error::Hidden),
@@ -149,9 +149,9 @@ impl Nomad {
     /// False only if Nomad itself says that there is no such job. A stopped job exists until it is purged.
     pub fn has_job(&self, namespace: &str, id: &str) -> Result<bool> {
         let reply = self.send(&format!("/v1/job/{}?namespace={}", escaped(id), escaped(namespace)), None)?;
-        let from_state = reply.has_header("X-Nomad-Index");
+        let is_from_nomad = reply.has_header("X-Nomad-Index");
         match reply.accepted() {
-            Err(Error::Refused { status: 404, body, .. }) if from_state && body == "job not found" => {
+            Err(Error::Refused { status: 404, body, .. }) if is_from_nomad && body == "job not found" => {
                 Ok(false)
             }
             answer => answer.map(|_| true),

@@ -36,13 +36,14 @@ fn port_number(value: &Value) -> Option<u16> {
 }
 
 impl Nomad {
-    /// The node of the agent that is asked, unless that is only a server.
+    /// The ID of the agent's own node. Nothing if the agent is only a server.
     pub fn own_node_id(&self) -> Result<Option<String>> {
         let agent: Value = self.get("/v1/agent/self")?;
         Ok(agent["stats"]["client"]["node_id"].as_str().map(String::from))
     }
 
-    /// The node's host name, and the leader's view of it. Allocs that the token cannot read are left out.
+    /// The node's host name, and the leader's view of the node.
+    /// Allocs that the token cannot read are left out.
     pub fn placements(&self, node_id: &str) -> Result<(String, Client)> {
         let path = format!("/v1/node/{}", escaped(node_id));
         let node: Value = self.get(&path)?;
@@ -81,13 +82,15 @@ fn read_client(node: &Value, allocs: Vec<Alloc>) -> std::result::Result<Client, 
     })
 }
 
+fn requested_ports(network: &Value) -> impl Iterator<Item = &Value> {
+    items(&network["ReservedPorts"]).chain(items(&network["DynamicPorts"]))
+}
+
 fn read_alloc(placed: Placed) -> Alloc {
     let shared = &placed.allocated_resources["Shared"];
-    let asked_in = |network| {
-        ["ReservedPorts", "DynamicPorts"].into_iter().flat_map(move |key| items(&(network as &Value)[key]))
-    };
     let host_network = |label: &Value| {
-        let asked = items(&shared["Networks"]).flat_map(asked_in).find(|asked| asked["Label"] == *label);
+        let asked =
+            items(&shared["Networks"]).flat_map(requested_ports).find(|asked| asked["Label"] == *label);
         asked.map(|asked| text(&asked["HostNetwork"])).filter(|name| !name.is_empty())
     };
     let port = |port: &Value, address: &Value| {
@@ -103,7 +106,7 @@ fn read_alloc(placed: Placed) -> Alloc {
     // Older jobs ask for ports in a task's own network block.
     let tasks = placed.allocated_resources["Tasks"].as_object().into_iter().flatten();
     for network in tasks.flat_map(|(_, task)| items(&task["Networks"])) {
-        ports.extend(asked_in(network).filter_map(|own| port(own, &network["IP"])));
+        ports.extend(requested_ports(network).filter_map(|own| port(own, &network["IP"])));
     }
     Alloc {
         is_running: placed.client_status == "running" && placed.desired_status == "run",

@@ -76,7 +76,7 @@ fn identity(chain: &NamedPath, key: &NamedPath, provider: &CryptoProvider) -> Re
         return Err(key.wrong("is no unencrypted PEM private key"));
     };
     let identity = ClientCert::new_with_certs(&for_ureq(&certificates), private);
-    // ureq panics on a pair that does not fit, as one may in the middle of a rotation.
+    // ureq panics if the key does not fit the certificate, as may happen in the middle of a rotation.
     CertifiedKey::from_der(certificates, parsed, provider)
         .map_err(|error| key.wrong(format!("does not fit the certificate {:?}: {error}", chain.path)))?;
     Ok(identity)

@@ -19,7 +19,7 @@ const CONFLICT: u16 = 409;
 pub struct Variable {
     pub path: String,
     pub modify_index: u64,
-    /// A list leaves them out.
+    /// Empty in a list of variables.
     #[serde(default)]
     pub items: BTreeMap<String, String>,
 }
@@ -35,8 +35,8 @@ fn unless_conflict(reply: Reply) -> Result<bool> {
 
 /// The paths given here are allocnet's own, and need no escaping.
 impl Nomad {
-    /// The leader's list and its index. It silently omits what the token may not list. With
-    /// `after`, it waits a while for a change beyond that index.
+    /// The leader's list and its index. Nomad silently omits what the token may not list. With
+    /// `after`, the call waits a while for a change beyond that index.
     pub fn variables(&self, prefix: &str, after: Option<u64>) -> Result<(u64, Vec<Variable>)> {
         let blocking = after.map(|index| format!("&index={}&wait={}s", index.max(1), WAIT.as_secs()));
         let path = format!("/v1/vars?{NAMESPACE}&prefix={}{}", escaped(prefix), blocking.unwrap_or_default());

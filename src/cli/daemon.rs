@@ -7,12 +7,12 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
 
+const AFTER_HELP: &str = "A flag overrides its key under [daemon] in /etc/allocnet/config.toml. Nomad, Consul \
+    and Docker are found through their own CLIs' variables, such as NOMAD_ADDR, CONSUL_HTTP_ADDR and \
+    DOCKER_HOST.";
+
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "A flag overrides its key under [daemon] in /etc/allocnet/config.toml. Nomad, Consul and \
-                        Docker are found through their own CLIs' variables, such as NOMAD_ADDR, CONSUL_HTTP_ADDR and \
-                        DOCKER_HOST."
-)]
+#[command(after_help = AFTER_HELP)]
 pub struct Arguments {
     /// Make one pass, wait out the grace period if anything needs it, and exit
     #[arg(long)]

@@ -74,7 +74,7 @@ pub fn run() -> ExitCode {
     })
 }
 
-/// Root of a user namespace will do. Anybody else would see an empty or out-of-sight node.
+/// Root of a user namespace will do. Any other user could not read the node's state or see its sandboxes.
 fn require_root() -> anyhow::Result<()> {
     anyhow::ensure!(nix::unistd::geteuid().is_root(), "this command needs root; run it with sudo");
     Ok(())

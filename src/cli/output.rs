@@ -1,4 +1,4 @@
-//! All that the commands print goes through here, so that outside text stays text.
+//! All that the commands print goes through here, so that outside text cannot control the terminal.
 
 use crate::model::{is_uuid, printable};
 use crate::store;
@@ -63,8 +63,12 @@ pub fn table<const N: usize>(
     columns(out, [headings.map(|heading| styled(BOLD, heading))].into_iter().chain(rows))
 }
 
-/// Aligned rows with no headings.
-pub fn columns<const N: usize>(
+/// Aligned lines of the form `NAME = VALUE`.
+pub fn facts<'a>(out: &mut impl Write, facts: impl IntoIterator<Item = (&'a str, String)>) -> io::Result<()> {
+    columns(out, facts.into_iter().map(|(name, value)| [cell(name), cell(format!("= {value}"))]))
+}
+
+fn columns<const N: usize>(
     out: &mut impl Write,
     rows: impl IntoIterator<Item = [Cell; N]>,
 ) -> io::Result<()> {
@@ -79,7 +83,7 @@ pub fn line(out: &mut impl Write, text: &str) -> io::Result<()> {
     writeln!(out, "{}", printable(text))
 }
 
-/// JSON may hold DEL, the C1 controls and the bidirectional overrides raw. Here it never does.
+/// Also escapes DEL, the C1 controls and the bidirectional overrides, which JSON allows unescaped.
 pub fn json(out: &mut impl Write, value: &Value) -> io::Result<()> {
     let mut safe = String::new();
     for c in format!("{value:#}").chars() {
@@ -100,12 +104,8 @@ pub fn complain(text: &str) {
 /// An alloc's ID as Nomad shortens it, and a container's as Docker does.
 pub fn short_id(id: &str) -> &str {
     let is_digest = id.len() == 64 && id.bytes().all(|b| b.is_ascii_hexdigit());
-    match (is_uuid(id), is_digest) {
-        (true, _) => id.get(..8),
-        (_, true) => id.get(..12),
-        _ => None,
-    }
-    .unwrap_or(id)
+    let short = if is_uuid(id) { id.get(..8) } else { id.get(..12).filter(|_| is_digest) };
+    short.unwrap_or(id)
 }
 
 /// RFC 3339 in UTC, from milliseconds since 1970.

@@ -43,13 +43,14 @@ pub struct Environment {
 impl Environment {
     pub fn read(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let bad = |variable: &'static str, problem: String| Error::Environment { variable, problem };
-        let read =
-            |variable: &'static str, required: bool| match lookup(variable).unwrap_or_default().into_string()
-            {
+        let read = |variable: &'static str, required: bool| {
+            let value = lookup(variable).unwrap_or_default();
+            match value.into_string() {
                 Ok(text) if required && text.is_empty() => Err(bad(variable, "is required".into())),
                 Ok(text) => Ok(text),
                 Err(_) => Err(bad(variable, "is not valid UTF-8".into())),
-            };
+            }
+        };
         let command = match read("CNI_COMMAND", true)?.as_str() {
             "ADD" => Command::Add,
             "DEL" => Command::Del,
@@ -111,7 +112,7 @@ impl Args {
         self.get(key).map(|value| parse(value).map_err(bad)).transpose()
     }
 
-    /// A key that the reference plugins would refuse, since `IgnoreUnknown` is off. A misspelt
+    /// Refuses an unknown key unless `IgnoreUnknown` is on, as the reference plugins do. A misspelt
     /// `IP` or `MAC` must not pass unnoticed.
     pub fn check_known(&self) -> Result<()> {
         let known = |key: &str| matches!(key, "IP" | "MAC" | "IgnoreUnknown") || key.starts_with("NOMAD_");

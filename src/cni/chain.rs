@@ -58,7 +58,7 @@ impl Chain {
         })
     }
 
-    /// The pool that its addresses came from, unless another kind of IPAM plugin gave them.
+    /// The pool that the chain's addresses came from, unless another kind of IPAM plugin gave them.
     pub fn pool(&self) -> Option<PoolSpec> {
         let config =
             self.plugins.iter().map(|plugin| plugin.config.clone().into()).find(chooses_addresses)?;
@@ -73,7 +73,8 @@ fn member<'a>(object: &'a Value, key: &str) -> &'a Value {
     members.rfind(|(name, _)| name.eq_ignore_ascii_case(key)).map_or(&Value::Null, |(_, value)| value)
 }
 
-/// Others, such as `static`, would take a request as a change of their configuration.
+/// Whether the IPAM plugin picks from a pool. Others, such as `static`, would take a requested address
+/// as a change of their configuration.
 fn chooses_addresses(config: &Value) -> bool {
     let ipam = member(member(config, "ipam"), "type").as_str().or(member(config, "type").as_str());
     matches!(ipam, Some("host-local" | "allocnet"))

@@ -6,6 +6,8 @@ use crate::model::{check_interface, is_uuid};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+const KEYS: [&str; 10] =
+    ["once", "dryRun", "interval", "grace", "metrics", "consul", "pools", "underlay", "nodeId", "reattach"];
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,13 +30,7 @@ impl DaemonSettings {
     /// Fills in the defaults.
     pub fn read(settings: &Settings) -> Result<Self> {
         let table = settings.daemon()?;
-        check_keys(
-            &table,
-            &[
-                "once", "dryRun", "interval", "grace", "metrics", "consul", "pools", "underlay", "nodeId",
-                "reattach",
-            ],
-        )?;
+        check_keys(&table, &KEYS)?;
         let pools = read_list(&table.get("pools")?, parse_pool_name)?.into_iter().flatten();
         Ok(Self {
             once: table.flag("once")?,

@@ -10,6 +10,18 @@ use std::collections::BTreeMap;
 
 /// The two tokens `.a` make a table, which takes over a kilobyte once parsed.
 const MAX_TOKENS: usize = 100_000;
+const NETWORK_KEYS: [&str; 10] = [
+    "mtu",
+    "hairpinMode",
+    "noMasquerade",
+    "reservedPorts",
+    "publishOn",
+    "onPortInUse",
+    "addressGuard",
+    "guardAllow",
+    "egress",
+    "clusterPool",
+];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
@@ -27,48 +39,11 @@ impl Settings {
         if tokens > MAX_TOKENS {
             return Err(Error::Syntax(format!("has {tokens} words and marks; the limit is {MAX_TOKENS}")));
         }
-        let document: Value = toml::from_slice(bytes).map_err(|error| {
-            let before = String::from_utf8_lossy(
-                bytes.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default(),
-            );
-            let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
-            Error::Syntax(format!(
-                "line {}, column {column}: {}",
-                before.matches('\n').count() + 1,
-                error.message()
-            ))
-        })?;
+        let document: Value = toml::from_slice(bytes).map_err(|error| syntax_error(bytes, &error))?;
         let root = Field::root(&document);
         let mut networks = BTreeMap::new();
         for (name, section) in root.get("networks")?.members()? {
-            // A misspelt key here would silently leave a port unreserved or published too widely.
-            check_keys(
-                &section,
-                &[
-                    "mtu",
-                    "hairpinMode",
-                    "noMasquerade",
-                    "reservedPorts",
-                    "publishOn",
-                    "onPortInUse",
-                    "addressGuard",
-                    "guardAllow",
-                    "egress",
-                    "clusterPool",
-                ],
-            )?;
-            let Tuning { mtu, hairpin, no_masquerade, .. } = Tuning::read_link(&section)?;
-            networks.insert(
-                name.to_owned(),
-                Tuning {
-                    mtu,
-                    hairpin,
-                    no_masquerade,
-                    guard: guard::read(&section)?,
-                    cluster_pool: cluster::read(&section)?,
-                    ..Tuning::read_ports(&section)?
-                },
-            );
+            networks.insert(name.to_owned(), read_network(&section)?);
         }
         check_keys(&root, &["reservedPorts", "networks", "daemon"])?;
         let reserved = read_port_list(&root.get("reservedPorts")?)?;
@@ -87,7 +62,7 @@ impl Settings {
         self.networks.iter().map(|(name, tuning)| (name.as_str(), &tuning.guard))
     }
 
-    /// What the file may hold, and is probably not meant.
+    /// Settings that are valid, but probably not meant.
     pub fn warnings(&self) -> Result<Vec<String>> {
         let networks = Field::root(&self.document).get("networks")?.members()?;
         let hidden = networks.iter().map(|(_, section)| guard::hidden_rules(section));
@@ -102,4 +77,20 @@ impl Settings {
     pub fn daemon(&self) -> Result<Field<'_>> {
         Field::root(&self.document).get("daemon")
     }
+}
+
+fn syntax_error(bytes: &[u8], error: &toml::de::Error) -> Error {
+    let offset = error.span().map_or(0, |span| span.start);
+    let before = String::from_utf8_lossy(bytes.get(..offset).unwrap_or_default());
+    let line = before.matches('\n').count() + 1;
+    let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
+    Error::Syntax(format!("line {line}, column {column}: {}", error.message()))
+}
+
+fn read_network(section: &Field) -> Result<Tuning> {
+    // A misspelt key here would silently leave a port unreserved or published too widely.
+    check_keys(section, &NETWORK_KEYS)?;
+    let Tuning { mtu, hairpin, no_masquerade, .. } = Tuning::read_link(section)?;
+    let (guard, cluster_pool) = (guard::read(section)?, cluster::read(section)?);
+    Ok(Tuning { mtu, hairpin, no_masquerade, guard, cluster_pool, ..Tuning::read_ports(section)? })
 }

@@ -20,7 +20,7 @@ const POOL: &str = "type name ranges routes dataDir resolvConf clusterPool";
 const RANGE: &str = "subnet rangeStart rangeEnd gateway";
 const ROUTE: &str = "dst gw mtu advmss priority table scope";
 
-/// The known word that `word` is, or is a slip of the hand away from.
+/// The known word that equals `word`, or differs from it by a typo.
 pub fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.trim().to_lowercase();
     let tolerance = if word.len() > 5 { 2 } else { 1 };
@@ -32,7 +32,7 @@ pub fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&
         .map(|(_, key)| key)
 }
 
-/// A value of the wrong type has no members or items here. Its reader reports it.
+/// A value of the wrong type is skipped here, since the code that reads the key reports it.
 #[derive(Default)]
 struct Warnings(Vec<String>);
 
@@ -43,11 +43,8 @@ impl Warnings {
         let unknown = members.filter(|(name, _)| !known().any(|key| key.eq_ignore_ascii_case(name)));
         for (name, field) in unknown.take(MAX_WARNINGS.saturating_sub(self.0.len())) {
             let hint = nearest(name, known()).map(|key| format!("; did you mean {key:?}?"));
-            self.0.push(
-                field
-                    .invalid(format!("is unknown here, and ignored{}", hint.unwrap_or_default()))
-                    .to_string(),
-            );
+            let problem = format!("is unknown here, and ignored{}", hint.unwrap_or_default());
+            self.0.push(field.invalid(problem).to_string());
         }
     }
 

@@ -17,7 +17,7 @@ pub struct Findings {
     pub warnings: Vec<String>,
 }
 
-/// What the file's name promises. Nomad chooses its reader by that alone.
+/// What the file's name promises. Nomad chooses its parser by the name alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
     List,
@@ -81,7 +81,7 @@ impl Findings {
         Ok(outcomes.iter().any(|outcome| *outcome != Ok(false)))
     }
 
-    /// Whether allocnet serves the plugin. `shared` are the keys that the runtime puts into it.
+    /// Whether allocnet serves the plugin. `shared` are the keys that the runtime adds to its config.
     fn read_plugin(&mut self, plugin: &Field, shared: &Map<String, Value>) -> Result<bool> {
         let (kind, ipam) = (plugin.get("type")?, plugin.get("ipam")?);
         let ipam_kind = ipam.get("type")?;
@@ -112,7 +112,7 @@ impl Findings {
                     "sends the call to the original portmap, which `allocnet install --drop-in` keeps";
                 self.warnings.push(plugin.get(&key)?.invalid(problem).to_string());
             }
-            Err(error) => return Err(placed(error, plugin)?),
+            Err(error) => return Err(with_full_path(error, plugin)?),
         }
         if role.sections().link {
             self.warnings.extend(guard::hidden_rules(plugin)?);
@@ -150,7 +150,7 @@ fn as_sent(plugin: &Field, shared: &Map<String, Value>) -> Result<Value> {
 }
 
 /// Makes an error's key a path from the top of the file, not from the plugin.
-fn placed(error: Error, plugin: &Field) -> Result<Error> {
+fn with_full_path(error: Error, plugin: &Field) -> Result<Error> {
     let (key, problem) = match error {
         Error::Invalid { key, problem } | Error::Unsupported { key, problem } => (key, problem),
         Error::WrongType { key, expected } => (key, format!("expected {expected}")),

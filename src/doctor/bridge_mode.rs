@@ -16,8 +16,8 @@ pub fn plugins(look: &Look) -> Checked<Vec<Finding>> {
     if !look.node()?.store.installation()?.is_some_and(|installed| installed.drop_in) {
         return Ok(Vec::from_iter(decide::no_check(client)));
     }
-    // Nomad may still have the version of the replaced bridge. That is harmless, since it sends
-    // CHECK only after a restart, when it has looked again.
+    // Nomad may still have the version of the replaced bridge. That is harmless, since Nomad sends
+    // CHECK only after a restart, when it has read the versions again.
     let is_masked = Path::new(SECOND_CNI_FOLDER).join("bridge").exists();
     let unseen = decide::unseen_plugins(client, drop_in_names());
     Ok(Vec::from_iter(unseen.or_else(|| decide::no_check(client).filter(|_| is_masked))))

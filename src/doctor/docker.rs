@@ -36,14 +36,12 @@ pub fn stranded_tasks(look: &Look) -> Checked<Vec<Finding>> {
 
 pub fn pause_containers(look: &Look) -> Checked<Vec<Finding>> {
     // Docker unmounts a sandbox's path when the container ends, while the tasks keep the namespace alive.
-    let has_moved = |sandbox: &&SandboxId| !sandbox.path.metadata().is_ok_and(|at| at.ino() == sandbox.inode);
+    let has_moved = |sandbox: &SandboxId| !sandbox.path.metadata().is_ok_and(|at| at.ino() == sandbox.inode);
     let finding = |entry: &Entry| {
         let (record, Facts::Sandbox(facts)) = (entry.record()?, &entry.facts) else { return None };
-        record
-            .sandbox
-            .as_ref()
-            .filter(|_| has_pause_container(record) && facts.blind.is_none())
-            .filter(has_moved)?;
+        if !has_pause_container(record) || facts.blind.is_some() || !has_moved(record.sandbox.as_ref()?) {
+            return None;
+        }
         Some(decide::moved_pause(record, facts.process.as_ref()?))
     };
     Ok(look.entries()?.iter().filter_map(finding).collect())
@@ -53,7 +51,7 @@ pub fn live_restore(look: &Look) -> Checked<Vec<Finding>> {
     let runs_in_docker =
         |(alloc, tasks): &AttachedAlloc| alloc.docker_sandbox().is_some() && !tasks.is_empty();
     if attached_allocs(look)?.iter().any(runs_in_docker) && !Docker::from_environment()?.has_live_restore()? {
-        // It is Docker's default, so it is no fault.
+        // live-restore is off by default, so this is advice and no fault.
         return Err(Halt::Noted(decide::NO_LIVE_RESTORE));
     }
     Ok(Vec::new())

@@ -37,7 +37,7 @@ pub fn dropped_frames(look: &Look) -> Checked<Vec<Finding>> {
              list them in guardAllow, and otherwise stop it",
             link.veth
         );
-        Some(Finding::problem(record.key.id(), cause, remedy).only_a_warning_if(true))
+        Some(Finding::warning(record.key.id(), cause, remedy))
     });
     Ok(findings.collect())
 }

@@ -23,7 +23,7 @@ pub fn unknown(look: &Look) -> Checked<Vec<Finding>> {
 }
 
 /// The kernel is asked what is behind each veth on a bridge, which enters no namespace and finds
-/// the sandboxes without a lease too. Where there is no veth, the records speak.
+/// the sandboxes without a lease too. Attachments without a veth are compared by their records.
 pub fn duplicates(look: &Look) -> Checked<Vec<Finding>> {
     let (node, devices, living) = (look.node()?, look.devices()?, look.living()?);
     let by_veth: HashMap<&str, &Record> =

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 pub fn stuck_holders(look: &Look) -> Checked<Vec<Finding>> {
     let node = look.node()?;
-    // The daemon is old whenever it takes a lock, so its age says nothing.
+    // The age is the process's and not the lock's, so it says nothing about the daemon.
     let daemon = daemon_state::last_note(&node.store).ok().flatten().map(|note| note.pid);
     let is_stuck = |(_, holder): &(PathBuf, Holder)| {
         holder.is_stopped || (holder.age > PATIENCE && Some(holder.pid) != daemon)

@@ -1,8 +1,8 @@
 //! `allocnet doctor`'s checks. Each is independent, and none changes anything.
 //!
 //! No lock is taken, so a call in progress can look like a fault. A finding counts only if no call
-//! touched its attachment meanwhile, and a second look shows it too. That must not hide a lasting
-//! fault, so a look that met a call is taken again.
+//! touched its attachment meanwhile, and a second look shows it too. So that a call cannot hide a
+//! lasting fault, a look that met a call is taken again.
 
 mod bridge_mode;
 mod docker;
@@ -25,7 +25,7 @@ use crate::plan::doctor::leases::Lease;
 use crate::plan::doctor::{Finding, Severity};
 use crate::plan::ports::Claimants;
 use crate::plan::verdict::{Facts, State};
-use crate::store::{self};
+use crate::store;
 use std::cell::{Cell, OnceCell};
 use std::collections::HashSet;
 use std::time::Duration;
@@ -33,13 +33,13 @@ use std::time::Duration;
 const LOCAL_PAUSE: Duration = Duration::from_millis(100);
 /// A Nomad client batches its reports to the servers.
 const AGENT_PAUSE: Duration = Duration::from_secs(1);
-/// On a busy node every look meets some call, but hardly one for the same attachment.
+/// On a busy node every look meets some call, but seldom a call for the same attachment.
 const MAX_RETAKES: usize = 2;
 
 /// What can change a check's findings. It decides how long doctor waits before its second look.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Basis {
-    /// No call changes it, or one call more or less makes no difference.
+    /// No call changes the findings, or one call more or less makes no difference.
     Steady,
     Calls,
     /// What Nomad has booked, which no call changes.
@@ -102,7 +102,7 @@ const CHECKS: [Check; 39] = [
 pub struct Options {
     /// Ask neither Nomad nor Consul.
     pub local: bool,
-    /// This node's ID in Nomad, where the agent that is asked is not its own.
+    /// This node's ID in Nomad, if the agent that is asked runs on another node.
     pub node_id: Option<String>,
 }
 
@@ -249,8 +249,8 @@ impl<'a> Look<'a> {
         outcome
     }
 
-    /// Whether no call has been at work on the record since it was read. What was seen of it in
-    /// between is then no half-done state.
+    /// Whether no call has been at work on the record since it was read. If so, what the checks saw of
+    /// the attachment was not a half-done state.
     fn is_undisturbed(&self, record: &Record) -> bool {
         let undisturbed = self.node.as_ref().is_ok_and(|node| {
             !node.store.is_attachment_locked(&record.key)
@@ -280,7 +280,7 @@ impl<'a> Look<'a> {
         self.survey.get().into_iter().flatten().flat_map(|survey| &survey.entries)
     }
 
-    /// The check `kernel` reports why there is none.
+    /// If the node cannot be opened, the check `kernel` reports why, and the others are skipped.
     fn node(&self) -> Checked<&Node> {
         self.node.as_ref().map_err(|error| Halt::Skipped(error.to_string()))
     }
@@ -311,10 +311,9 @@ impl<'a> Look<'a> {
 
     /// The live records of this host that no call is at work on.
     fn living(&self) -> Checked<Vec<&Record>> {
-        let is_at_rest =
-            |entry: &&Entry| entry.verdict.state == State::Live && entry.facts != Facts::InProgress;
-        let (node, records) =
-            (self.node()?, self.entries()?.iter().filter(is_at_rest).filter_map(Entry::record));
+        let node = self.node()?;
+        let live = self.entries()?.iter().filter(|entry| entry.verdict.state == State::Live);
+        let records = live.filter(|entry| entry.facts != Facts::InProgress).filter_map(Entry::record);
         Ok(records.filter(|record| node.is_current(record)).collect())
     }
 
@@ -331,7 +330,7 @@ impl<'a> Look<'a> {
         once(&self.addresses, || Ok(self.node()?.net.addresses(None)?))
     }
 
-    /// Each with its inode.
+    /// The host's listening sockets, each with its inode.
     fn listeners(&self) -> Checked<&Vec<(Socket, u32)>> {
         once(&self.listeners, || {
             let listeners = kernel::listeners::listeners(Protocol::ALL)?;

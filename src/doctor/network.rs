@@ -19,7 +19,7 @@ use crate::store;
 use ipnetwork::IpNetwork;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-fn by_name<'a>(look: &'a Look) -> Checked<HashMap<&'a str, &'a Device>> {
+fn devices_by_name<'a>(look: &'a Look) -> Checked<HashMap<&'a str, &'a Device>> {
     Ok(look.devices()?.iter().map(|device| (device.name.as_str(), device)).collect())
 }
 
@@ -35,7 +35,7 @@ fn leads_out(link: &Link) -> bool {
 }
 
 pub fn broken_attachments(look: &Look) -> Checked<Vec<Finding>> {
-    let (node, living, devices) = (look.node()?, look.living()?, by_name(look)?);
+    let (node, living, devices) = (look.node()?, look.living()?, devices_by_name(look)?);
     let interfaces = Interfaces::read(node, look.devices()?)?;
     let mut findings = Vec::new();
     for record in living {
@@ -62,8 +62,8 @@ pub fn broken_attachments(look: &Look) -> Checked<Vec<Finding>> {
     Ok(findings)
 }
 
-/// gc's comparison cannot say whose rules are missing, and so not whether a call explains it.
-/// Rules that nobody needs are no fault: a plain DEL leaves its subnet's.
+/// The records whose rules are missing. gc's comparison does not name them, so it cannot tell whether
+/// a call explains a gap. Rules that nobody needs are no fault: a plain DEL leaves its subnet's rules.
 fn lacking_rules<'a>(look: &Look, living: &[&'a Record]) -> Checked<Vec<&'a Record>> {
     let (node, claimants) = (look.node()?, look.claimants()?);
     let listed = node.netfilter()?.rules(Table::Inet.into(), None)?;
@@ -101,8 +101,7 @@ pub fn missing_rules(look: &Look) -> Checked<Vec<Finding>> {
         && Firewalld::find(node.netfilter()?)?.is_none()
     {
         let remedy = "start firewalld and run `allocnet gc`, or remove the key";
-        findings
-            .push(Finding::problem("firewalld", forwarding::NO_FIREWALLD, remedy).only_a_warning_if(true));
+        findings.push(Finding::warning("firewalld", forwarding::NO_FIREWALLD, remedy));
     }
     for gap in forwarding::gaps(node, living)? {
         findings.push(match &gap {
@@ -111,7 +110,7 @@ pub fn missing_rules(look: &Look) -> Checked<Vec<Finding>> {
                     "{gap}, and iptables refuses its filter table, which holds native nftables rules"
                 );
                 let remedy = "if FORWARD drops, accept the subnets there yourself";
-                Finding::problem("iptables", cause, remedy).only_a_warning_if(true)
+                Finding::warning("iptables", cause, remedy)
             }
             Gap::Iptables(..) => Finding::problem("iptables", gap.to_string(), REMEDY),
             Gap::Firewalld(_) => Finding::problem("firewalld", gap.to_string(), REMEDY),
@@ -131,17 +130,14 @@ pub fn foreign_drops(look: &Look) -> Checked<Vec<Finding>> {
     let pairs = tables.iter().flat_map(|table| packets.iter().map(move |packet| (table, packet)));
     let findings = pairs.flat_map(|(table, packet)| firewall::drops(table, packet));
     // An inet table says the same of both families.
-    Ok(findings
-        .map(|finding| (finding.cause.clone(), finding))
-        .collect::<BTreeMap<_, _>>()
-        .into_values()
-        .collect())
+    let by_cause: BTreeMap<_, _> = findings.map(|finding| (finding.cause.clone(), finding)).collect();
+    Ok(by_cause.into_values().collect())
 }
 
 /// One packet out of each subnet, and one into it if it has mapped ports.
 fn packets(look: &Look) -> Checked<Vec<Packet>> {
     let defaults = look.node()?.net.routes(|route| route.dst.prefix() == 0 && route.in_main_table)?;
-    let devices = by_name(look)?;
+    let devices = devices_by_name(look)?;
     let interface = |device: &&Device| -> Interface { (device.name.clone(), device.index) };
     let uplink = |family: Family| {
         let own = defaults.iter().filter(|route| Family::of(route.dst.ip()) == family);
@@ -186,7 +182,7 @@ pub fn forwarding(look: &Look) -> Checked<Vec<Finding>> {
     let mut off = BTreeSet::new();
     for (subnet, interface) in gateways(look)? {
         let family = Family::of(subnet.ip());
-        // IPv6 forwards by the switch for all interfaces alone.
+        // IPv6 forwarding depends only on the sysctl for all interfaces.
         for name in ["all"].into_iter().chain(family.pick(Some(interface.as_str()), None)) {
             if Sysctl::of(family, name, "forwarding").is_on()? == Some(false) {
                 off.insert((family, name.to_owned()));
@@ -218,7 +214,7 @@ pub fn route_overlaps(look: &Look) -> Checked<Vec<Finding>> {
 
 pub fn large_mtus(look: &Look) -> Checked<Vec<Finding>> {
     let Some(uplink) = look.node()?.net.uplink_mtu()? else { return Ok(Vec::new()) };
-    let devices = by_name(look)?;
+    let devices = devices_by_name(look)?;
     let mut largest: BTreeMap<&str, u32> = BTreeMap::new();
     for (record, link) in routed(look)?.into_iter().filter(|(_, link)| leads_out(link)) {
         let mtu = largest.entry(record.key.network()).or_default();

@@ -58,7 +58,7 @@ pub(super) fn client<'a>(look: &'a Look) -> Checked<&'a Client> {
 }
 
 pub fn allocs_without_lease(look: &Look) -> Checked<Vec<Finding>> {
-    let (client, leases, known) = (&cluster(look)?.client, look.leases()?, look.node()?.store.networks()?);
+    let (client, leases, known) = (client(look)?, look.leases()?, look.node()?.store.networks()?);
     let networks =
         leases.iter().map(|lease| lease.network).chain(known.iter().map(|known| known.name.as_str()));
     let mut findings = decide::without_lease(client, &leases, &networks.collect());
@@ -82,30 +82,30 @@ pub fn disowned_sandboxes(look: &Look) -> Checked<Vec<Finding>> {
 }
 
 pub fn port_addresses(look: &Look) -> Checked<Vec<Finding>> {
-    Ok(decide::misplaced_ports(&cluster(look)?.client, &look.living()?))
+    Ok(decide::misplaced_ports(client(look)?, &look.living()?))
 }
 
 pub fn host_networks(look: &Look) -> Checked<Vec<Finding>> {
     let local = look.addresses()?.iter().map(|address| address.ip()).collect();
-    Ok(decide::outside_host_network(&cluster(look)?.client, &local))
+    Ok(decide::outside_host_network(client(look)?, &local))
 }
 
 pub fn reserved_ports_held(look: &Look) -> Checked<Vec<Finding>> {
-    Ok(placement::reserved_and_held(&cluster(look)?.client))
+    Ok(placement::reserved_and_held(client(look)?))
 }
 
 pub fn ports_held_twice(look: &Look) -> Checked<Vec<Finding>> {
-    Ok(placement::held_twice(&cluster(look)?.client))
+    Ok(placement::held_twice(client(look)?))
 }
 
 pub fn reserved_overlap(look: &Look) -> Checked<Vec<Finding>> {
-    let client = &cluster(look)?.client;
+    let client = client(look)?;
     let listened_on: BTreeSet<u16> = look.listeners()?.iter().map(|(socket, _)| socket.host_port).collect();
     Ok(placement::overlapping_lists(client, &listened_on))
 }
 
 pub fn dynamic_range_listeners(look: &Look) -> Checked<Vec<Finding>> {
-    Ok(Vec::from_iter(placement::dynamic_listeners(&cluster(look)?.client, look.listeners()?, socket_owner)))
+    Ok(Vec::from_iter(placement::dynamic_listeners(client(look)?, look.listeners()?, socket_owner)))
 }
 
 pub fn stale_services(look: &Look) -> Checked<Vec<Finding>> {

@@ -19,7 +19,7 @@ pub(super) fn check(look: &Look) -> Checked<Vec<Finding>> {
     Ok(search(node, &look.living()?, replaces_reference)?)
 }
 
-/// What a switch would change, for today's attachments.
+/// What a switch to the drop-in names would overrule, for the current attachments.
 pub fn foresee(node: &Node) -> Result<Vec<Finding>> {
     search(node, &Vec::from_iter(&node.current_records()?), true)
 }
@@ -74,8 +74,8 @@ fn own_scene(node: &Node, records: &[&Record], family: Family) -> Result<Scene> 
     Ok(scene)
 }
 
-/// Adds what only the reference plugins' rules serve. Those of an attachment that allocnet has taken
-/// over stay until its DEL.
+/// Adds what only the reference plugins' rules serve. Their rules for an attachment that allocnet has
+/// taken over stay until its DEL, and are left out here.
 fn add_reference(scene: &mut Scene, nat: &[&Saved], filter: &[&Saved]) {
     let own_targets: HashSet<IpAddr> = scene.ports.iter().map(|port| port.target.ip()).collect();
     let own_sources: HashSet<IpAddr> = scene.masqueraded.iter().map(|(address, _)| *address).collect();

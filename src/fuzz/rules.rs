@@ -10,7 +10,7 @@ use crate::rules::saved_table::{Packet, Table};
 use crate::rules::{guard, layout};
 use std::net::IpAddr;
 
-/// A network's table in the settings file, as far as the guard's rules that come of it.
+/// A network's table in the settings file, and the guard's rules that are made from it.
 pub fn egress(bytes: &[u8]) {
     let Ok(settings) = Settings::parse(&[b"[networks.nomad]\n", bytes].concat()) else { return };
     drop(settings.warnings());

@@ -121,10 +121,10 @@ pub fn enabling_link(name: &str) -> PathBuf {
     unit_path("multi-user.target.wants").join(name)
 }
 
-/// Tells allocnet, however it was put under a name, from another plugin. Keeping allocnet as the
+/// Whether a plugin's name holds allocnet, as a link or as a copy. Keeping allocnet as the
 /// original portmap would make it hand calls over to itself without end.
 fn is_allocnet(found: &Found) -> bool {
-    // Every release holds these words, since it searches for them.
+    // Every release's executable contains this string, because this function does.
     let mark: &[u8] = std::hint::black_box(b"this executable is a release of allocnet");
     match found {
         Found::Nothing => false,
@@ -135,8 +135,8 @@ fn is_allocnet(found: &Found) -> bool {
     }
 }
 
-/// Whether `path` holds a plugin of somebody else's. A link back to the `kept` original is none:
-/// keeping it would replace that original with a link to itself.
+/// Whether `path` holds a plugin of somebody else's. A link back to the `kept` original does not count:
+/// keeping the link would replace that original with a link to itself.
 fn is_another_plugin(path: &Path, found: &Found, kept: &Path) -> bool {
     let leads_to_kept = matches!(found, Found::Link(_))
         && path.canonicalize().is_ok_and(|target| kept.canonicalize().is_ok_and(|kept| kept == target));
@@ -220,8 +220,8 @@ fn plan_units(plan: &mut Plan, folders: &Folders, executable_is_new: bool) -> Re
     Ok(())
 }
 
-/// Notes the installation, and imports what is attached. Returns what went wrong: neither is
-/// worth failing for, since each network's first call imports too.
+/// Notes the installation, and imports what is attached. Returns what went wrong: neither step
+/// is worth failing for, since each network's first call imports too.
 pub fn settle(node: &Node, folders: &Folders, drop_in: bool) -> Vec<String> {
     let mut failures = Failures::default();
     if let Some(lock) = failures.note(node.store.lock(Scope::Import)) {
@@ -285,7 +285,7 @@ pub fn dependents(node: &Node) -> Result<Vec<Entry>> {
     let mut entries = survey(node, &[], without_nomad)?.entries;
     entries.retain(|entry| match &entry.subject {
         _ if entry.verdict.is_dead() => false,
-        // Its veth gives away an attachment of allocnet's whose record is lost.
+        // A veth with allocnet's name shows that the claim is allocnet's, and that its record is lost.
         Subject::Claim(pool, claim) => {
             claim.key(&pool.network).is_some_and(|key| !matches!(node.net.device(&key.veth()), Ok(None)))
         }

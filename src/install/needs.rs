@@ -30,7 +30,10 @@ impl Needs {
         }
         let second = Path::new(SECOND_CNI_FOLDER);
         if let Some(old) = old_bridge(second).filter(|_| folders.bin != second) {
-            warnings.push(format!("{old}; from 1.11.2 the default cni_path ends with that folder, and then {NO_CHECK}; upgrade or remove it"));
+            warnings.push(format!(
+                "{old}; from 1.11.2 the default cni_path ends with that folder, and then {NO_CHECK}; \
+                 upgrade or remove it"
+            ));
         }
         if let Some(old) = old_bridge(&folders.bin).filter(|_| !drop_in) {
             warnings.push(format!("{old}, and with it {NO_CHECK}; upgrade it, or add --drop-in"));
@@ -46,7 +49,7 @@ pub fn require_kernel() -> anyhow::Result<()> {
 }
 
 /// Describes the folder's `bridge` if Nomad would send no CHECK because of it. The version is read
-/// as Nomad reads it: the first such word that the plugin prints when it is run with nothing.
+/// as Nomad reads it: the first word like a version that the plugin prints when run with no command.
 fn old_bridge(folder: &Path) -> Option<String> {
     let path = folder.join("bridge");
     let output = programs::run(Command::new(&path).env_remove("CNI_COMMAND"), b"").ok()?;

@@ -2,6 +2,7 @@
 
 use crate::model::{Assigned, Family, LinkSpec, Route, from_number, to_number};
 use ipnetwork::IpNetwork;
+use nix::libc::RT_SCOPE_LINK;
 use std::net::IpAddr;
 
 /// Gives each address a gateway where the bridge is one, and adds the default routes asked for.
@@ -22,11 +23,11 @@ pub fn complete(spec: &LinkSpec, addresses: &mut [Assigned], routes: &mut Vec<Ro
     }
 }
 
-/// A route's own gateway, or else the first of its family.
+/// A route's own gateway, or else the first gateway of the route's family among `addresses`.
 pub fn next_hop(route: &Route, addresses: &[Assigned]) -> Option<IpAddr> {
     let mut gateways = addresses.iter().filter_map(|assigned| assigned.gateway);
     // The kernel refuses a gateway on a route of link or host scope.
-    let direct = route.scope.is_some_and(|scope| scope >= 253);
+    let direct = route.scope.is_some_and(|scope| scope >= RT_SCOPE_LINK);
     route.gw.or_else(|| gateways.find(|gateway| !direct && gateway.is_ipv4() == route.dst.is_ipv4()))
 }
 

@@ -15,7 +15,7 @@ pub fn by_operator(facts: &Facts, force: bool) -> Permission {
     let verdict = judge(facts);
     let live = |reason: &str| Err(format!("it is live: {reason}; stop its workload, or add --force"));
     match facts {
-        // Nothing says what these hold, so nothing could take them apart.
+        // What such a record holds is unknown, so it cannot be torn down.
         Facts::NewerFormat(_) | Facts::Unreadable(_) => Err(verdict.reason),
         _ if force => Ok(format!("released by the operator with --force; {}", verdict.reason)),
         // The rest of the sandbox may be out of sight, but this process is not.
@@ -31,8 +31,8 @@ pub fn by_operator(facts: &Facts, force: bool) -> Permission {
     }
 }
 
-/// The runtime's GC does not list the lease. Another runtime may share the network, so that only
-/// suffices where nothing can be cut off. `is_detached` says that no interface has its addresses.
+/// The runtime's GC does not list the lease. Another runtime may share the network, so the list
+/// suffices only where nothing can be cut off. `is_detached` says that no interface has its addresses.
 pub fn by_runtime_list(facts: &Facts, is_detached: bool) -> Permission {
     let is_unused = match facts {
         Facts::Sandbox(sandbox) => sandbox.is_idle() || (sandbox.process.is_none() && is_detached),

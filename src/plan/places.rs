@@ -9,8 +9,8 @@ fn port(socket: &Socket) -> (Protocol, u16) {
     (socket.protocol, socket.host_port)
 }
 
-/// The bindings that `former` has for `sockets`. Where it `follows` the host's addresses, a socket on
-/// a new address gets the place that its port had on another. Sockets without a place are left out.
+/// The bindings that `former` has for `sockets`. If the attachment `follows` the host's addresses, a socket
+/// on a new address gets the place that its port had on the old one. Sockets without a place are left out.
 pub fn kept(former: &Ports, sockets: &BTreeMap<Socket, SocketAddr>, follows: bool) -> Vec<Binding> {
     let exact: HashMap<Socket, &Binding> =
         former.bindings.iter().map(|binding| (binding.socket, binding)).collect();
@@ -26,7 +26,7 @@ pub fn kept(former: &Ports, sockets: &BTreeMap<Socket, SocketAddr>, follows: boo
     sockets.iter().filter_map(place).collect()
 }
 
-/// One of the former bindings for each port of `section` that has none now.
+/// One of the former bindings for each port of `section` that has no binding now.
 pub fn dormant(former: &Ports, section: &Ports) -> Vec<Binding> {
     if section.spec.publish_on.is_empty() {
         return Vec::new();
@@ -40,8 +40,8 @@ pub fn dormant(former: &Ports, section: &Ports) -> Vec<Binding> {
     bindings.filter(|binding| unbound.remove(&port(&binding.socket))).copied().collect()
 }
 
-/// Puts the `moved` bindings behind the rivals that were on the new address by another right than the
-/// same `publishOn`. A place on the old address is no claim against those.
+/// Puts the `moved` bindings behind the residents: rivals that are on the new address without sharing
+/// this `publishOn`. A place in line on the old address does not count against them.
 pub fn yield_to_residents<'a>(
     moved: impl Iterator<Item = &'a mut Binding>,
     key: &Key,

@@ -12,8 +12,8 @@ const RANK_GAP: i64 = 1 << 32;
 /// The most host sockets of one attachment. Each takes about a kilobyte while its rules are written.
 pub const MAX_SOCKETS: usize = 100_000;
 
-/// The host sockets that `mappings` stand for, each with its target. `published` limits those
-/// without a host address of their own to these addresses. Nothing if they are over [`MAX_SOCKETS`].
+/// The host sockets that `mappings` stand for, each with its target. A mapping without a host address
+/// is limited to the `published` addresses. Nothing if there are more sockets than [`MAX_SOCKETS`].
 pub fn resolve(
     mappings: &[Mapping],
     targets: &[IpNetwork],
@@ -74,7 +74,7 @@ impl<'a> Claimants<'a> {
         claims.filter(move |claim| claim.record.key != *key && claim.binding.socket.overlaps(socket))
     }
 
-    /// The first of the claims that `claim` waits behind. With none, it holds the port.
+    /// The first of the claims that `claim` waits behind. If there is none, `claim` holds the port.
     pub fn ahead_of(&self, claim: Claim) -> Option<Claim<'a>> {
         let rivals = self.rivals(&claim.record.key, &claim.binding.socket);
         rivals.filter(|rival| rival.place() < claim.place()).min_by_key(Claim::place)

@@ -14,7 +14,7 @@ pub struct Task {
     pub process: Process,
     /// The namespace's inode. It is never the host's.
     pub namespace: u64,
-    /// The namespace's cookie, which no other has in this boot.
+    /// The namespace's cookie, which is unique within a boot.
     pub cookie: u64,
     /// The namespace's addresses, other than loopback and link-local ones.
     pub addresses: Vec<IpAddr>,

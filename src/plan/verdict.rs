@@ -29,7 +29,7 @@ impl fmt::Display for State {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Verdict {
     pub state: State,
-    /// A fixed word for the row that decided, fit for a metric label.
+    /// A fixed word for the rule that decided, fit for a metric label.
     pub cause: &'static str,
     pub reason: String,
 }
@@ -103,7 +103,7 @@ pub struct ClaimFacts {
 pub struct SandboxFacts {
     /// Why we cannot see what the recording host saw.
     pub blind: Option<String>,
-    /// Its host veth exists, or a path leads to it.
+    /// The sandbox's host veth exists, or a path leads to the sandbox.
     pub reachable: bool,
     pub process: Option<Process>,
     pub nomad_alloc: bool,
@@ -111,7 +111,7 @@ pub struct SandboxFacts {
 }
 
 impl SandboxFacts {
-    /// It exists, and for certain has no process.
+    /// The sandbox exists, and for certain has no process.
     pub fn is_idle(&self) -> bool {
         self.blind.is_none() && self.reachable && self.process.is_none()
     }

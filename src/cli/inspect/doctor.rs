@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-/// Findings of one check, unless all are asked for.
+/// How many findings of one check are printed without `--verbose`.
 const SHOWN: usize = 10;
 
 #[derive(Debug, clap::Args)]

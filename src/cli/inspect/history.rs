@@ -77,7 +77,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
     Ok(ExitCode::SUCCESS)
 }
 
-/// Makes one row of an ADD that the drop-in bridge and portmap have each logged their part of.
+/// The drop-in bridge and portmap each log their own part of an ADD. This joins the two events.
 fn join_chains(events: Vec<Event>) -> Vec<Event> {
     const CHAIN_MILLIS: u64 = 60_000;
     let is_add = |event: &Event| event.kind == EventKind::Attached && event.reason == "ADD";

@@ -41,7 +41,7 @@ pub struct Arguments {
 struct Lease<'a> {
     entry: &'a Entry,
     labels: Labels,
-    /// Each with the attachment that it waits for.
+    /// Each binding, with the attachment that holds its port if the binding has to wait.
     ports: Vec<(&'a Binding, Option<&'a Record>)>,
 }
 

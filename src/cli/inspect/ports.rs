@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 const SHOWN: usize = 6;
 
 /// Each socket comes with the text that follows it. Nomad maps every port as both TCP and UDP, and
-/// such a pair stands once, with no protocol.
+/// such a pair is shown once, with no protocol.
 pub fn summary(ports: impl IntoIterator<Item = (Socket, String)>, in_full: bool) -> String {
     let mut protocols: BTreeMap<_, BTreeSet<Protocol>> = BTreeMap::new();
     for (socket, suffix) in ports {

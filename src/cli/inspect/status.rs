@@ -46,6 +46,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
                 "errors": last.errors,
             })
         });
+        let networks = networks.iter().map(|(name, usage)| to_json(name, usage, guarded.get(name)));
         let status = json!({
             "version": env!("CARGO_PKG_VERSION"),
             "last_gc": last_gc,
@@ -55,7 +56,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
                 "last_pass": note.as_ref().map(|note| output::timestamp(note.time)),
                 "problems": problems,
             },
-            "networks": networks.iter().map(|(name, usage)| to_json(name, usage, guarded.get(name))).collect::<Value>(),
+            "networks": networks.collect::<Value>(),
             "cluster_pools": pool::members_to_json(&cluster_pools),
         });
         output::json(out, &status)?;
@@ -68,7 +69,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
     let daemon = describe_daemon(is_running, note.as_ref());
     let facts = [("Version", env!("CARGO_PKG_VERSION").to_owned()), ("Last gc", last_gc), ("Daemon", daemon)];
     let facts = facts.into_iter().chain(problems.iter().map(|problem| ("Problem", problem.clone())));
-    output::columns(out, facts.map(|(name, value)| [cell(name), cell(format!("= {value}"))]))?;
+    output::facts(out, facts)?;
     writeln!(out)?;
     if networks.is_empty() {
         writeln!(out, "No networks yet: each appears with its first attachment")?;

@@ -55,13 +55,14 @@ pub fn create(
     let starts: Vec<IpAddr> = options.range.iter().map(|(first, _)| *first).collect();
     for (flag, addresses) in [("--range", &starts), ("--gateway", &options.gateway)] {
         for (position, address) in addresses.iter().enumerate() {
-            let is_akin = |other: IpAddr| Family::of(other) == Family::of(*address);
+            let is_same_family = |other: IpAddr| Family::of(other) == Family::of(*address);
             ensure!(
-                subnets.iter().any(|subnet| is_akin(subnet.ip())),
+                subnets.iter().any(|subnet| is_same_family(subnet.ip())),
                 "{address} of {flag} is outside {}; give a subnet of its family too",
                 listed(subnets)
             );
-            ensure!(!addresses[..position].iter().copied().any(is_akin), "give {flag} once for each subnet");
+            let is_repeated = addresses[..position].iter().copied().any(is_same_family);
+            ensure!(!is_repeated, "give {flag} once for each subnet");
         }
     }
     let complete = |subnet: &IpNetwork| {
@@ -171,8 +172,7 @@ pub fn show(
         output::json(out, &pool)?;
         return Ok(finish(&problems));
     }
-    let facts = HEADINGS.into_iter().zip(facts(definition, listing));
-    output::columns(out, facts.map(|(name, value)| [cell(name), cell(format!("= {value}"))]))?;
+    output::facts(out, HEADINGS.into_iter().zip(facts(definition, listing)))?;
     if !claims.is_empty() {
         writeln!(out)?;
         let headings = ["Address", "State", "Job", "Alloc ID", "Node ID", "Node Name"];
@@ -181,7 +181,7 @@ pub fn show(
     Ok(finish(&problems))
 }
 
-/// `typed` is absent with `--absent-for`.
+/// `typed` is the address on the command line. With `--absent-for` there is none, which is an error.
 pub fn release(registry: &Registry, typed: Option<IpNetwork>, out: &mut impl Write) -> Result<()> {
     let pool = &registry.pool;
     let address = typed.map(|typed| typed.ip()).with_context(|| {

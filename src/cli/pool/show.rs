@@ -114,7 +114,7 @@ pub fn show(registry: &Registry, as_json: bool, out: &mut impl Write) -> anyhow:
             format!("{} blocks of /{}", describe_use(&definition, taken.len()), definition.block_prefix),
         ),
     ];
-    output::columns(out, facts.map(|(name, value)| [cell(name), cell(format!("= {value}"))]))?;
+    output::facts(out, facts)?;
     let row = |taken: &Taken| {
         let status = match known(taken) {
             Some(node) => styled(if node.status == "ready" { GOOD } else { DOUBTFUL }, &node.status),

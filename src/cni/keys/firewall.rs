@@ -34,7 +34,7 @@ pub fn read(root: &Field, always: bool) -> Result<ForwardSpec> {
     })
 }
 
-/// These names go to iptables and firewall-cmd, where they must stay one word and no option.
+/// These names go to iptables and firewall-cmd, which must read each as one word and not as an option.
 fn plain_name(name: &str) -> std::result::Result<&str, String> {
     let plain = name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_.-".contains(&b));
     if plain && name.len() <= MAX_NAME && !name.starts_with('-') {

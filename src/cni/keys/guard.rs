@@ -34,7 +34,7 @@ pub fn read_spec(root: &Field, overrides: &GuardKeys, link: &LinkSpec) -> Result
     Ok(spec)
 }
 
-/// A warning for each rule that can never match, because an earlier one matches all that it does.
+/// A warning for each rule that can never match, because an earlier rule covers all its traffic.
 pub fn hidden_rules(section: &Field) -> Result<Vec<String>> {
     let mut earlier: Vec<EgressRule> = Vec::new();
     let warnings = section.get("egress")?.each(MAX_RULES, |item| {

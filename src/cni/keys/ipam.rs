@@ -37,8 +37,8 @@ pub fn read(
     }
     let kind = section.get("type")?;
     if cluster_pool.is_some() {
-        return Err(kind
-            .invalid("must be allocnet or host-local, since the settings give this network a clusterPool"));
+        let problem = "must be allocnet or host-local, since the settings give this network a clusterPool";
+        return Err(kind.invalid(problem));
     }
     let Some(plugin) = kind.text()? else { return Ok(None) };
     if plugin.contains('/') {
@@ -99,6 +99,7 @@ fn read_pool(
     })
 }
 
+/// The first key that rules out a LAN pool.
 /// A gateway would put the router's address on the bridge, and the bridge cannot probe in a port's VLAN.
 fn unfit_for_lan(root: &Field) -> Result<Option<&'static str>> {
     let has_vlan = root.get("vlan")?.number::<i64>(i64::MIN..=i64::MAX)?.is_some_and(|id| id != 0);

@@ -4,16 +4,18 @@ pub mod lan;
 
 use super::{Basis, Check, Checked, Halt, Look, once};
 use crate::agents::Nomad;
+use crate::cluster;
 use crate::cluster::host::{datapath, disk, underlay};
 use crate::cluster::nomad::{Registry, admin, sync};
 use crate::cluster::plan::findings::{self, Probe};
 use crate::cluster::plan::routes::{self, Hop, Uplink};
 use crate::cluster::plan::state::State;
-use crate::cluster::{self, record::Definition};
+use crate::cluster::record::Definition;
 use crate::cni::DaemonSettings;
 use crate::kernel::echo::{SMALLEST_ECHO, ping};
 use crate::model::{Family, Mtu, subnet_of};
 use crate::plan::doctor::Finding;
+use crate::plan::doctor::leases::RUN_GC;
 use crate::store::{self, Store, daemon_state};
 use ipnetwork::IpNetwork;
 use std::collections::BTreeMap;
@@ -53,7 +55,7 @@ impl From<cluster::Error> for Halt {
 /// A pool that the node is in.
 pub struct Pool {
     state: State,
-    /// With the pool's MTU. Nothing while the underlay is down.
+    /// The uplink and the pool's MTU. Nothing while the underlay is down.
     uplink: Option<(Uplink, u32)>,
     probes: Vec<Probe>,
 }
@@ -100,14 +102,10 @@ fn pools<'a>(look: &'a Look) -> Checked<&'a Vec<Pool>> {
         let observe = |state: State| {
             let address = state.membership.address();
             let uplink = underlay::uplink(&node.net, look.addresses()?, address)?;
-            let uplink =
-                uplink.map(|uplink| (routes::mtu(&state.membership.definition, address, uplink.mtu), uplink));
-            let probes = uplink.as_ref().map(|(mtu, uplink)| probe(&state, uplink, *mtu)).transpose()?;
-            Ok(Pool {
-                state,
-                uplink: uplink.map(|(mtu, uplink)| (uplink, mtu)),
-                probes: probes.unwrap_or_default(),
-            })
+            let Some(uplink) = uplink else { return Ok(Pool { state, uplink: None, probes: Vec::new() }) };
+            let mtu = routes::mtu(&state.membership.definition, address, uplink.mtu);
+            let probes = probe(&state, &uplink, mtu)?;
+            Ok(Pool { state, uplink: Some((uplink, mtu)), probes })
         };
         disk::joined(&node.store)?.into_iter().map(observe).collect()
     })
@@ -125,11 +123,8 @@ fn membership(look: &Look) -> Checked<Vec<Finding>> {
     for name in named_in_settings() {
         if !pools(look)?.iter().any(|pool| pool.definition().name == name && pool.has_a_block()) {
             let cause = format!("the settings name pool {name}, and this node has no block of it");
-            found.push(Finding::problem(
-                name,
-                cause,
-                "start or restart the daemon; `allocnet status` shows what stops it",
-            ));
+            let remedy = "start or restart the daemon; `allocnet status` shows what stops it";
+            found.push(Finding::problem(name, cause, remedy));
         }
     }
     for pool in pools(look)? {
@@ -137,23 +132,16 @@ fn membership(look: &Look) -> Checked<Vec<Finding>> {
         if pool.uplink.is_none() {
             let cause =
                 format!("no interface that is up has {}, the underlay of pool {name}", membership.address());
-            found.push(Finding::problem(
-                name,
-                cause,
-                "bring it up, or run the daemon, which follows a new address",
-            ));
+            let remedy = "bring it up, or run the daemon, which follows a new address";
+            found.push(Finding::problem(name, cause, remedy));
         } else if let Some(what) = datapath::converge(node, name, true)?.describe(name) {
-            found.push(Finding::problem(
-                name,
-                format!("{what} differ from the saved view"),
-                "run `allocnet gc`",
-            ));
+            found.push(Finding::problem(name, format!("{what} differ from the saved view"), RUN_GC));
         }
         if !daemon_state::is_running(&node.store) {
             let cause = format!(
                 "no daemon runs, so this node learns of no new node in pool {name} and claims no block"
             );
-            found.push(Finding::problem("daemon", cause, "start `allocnet daemon`").only_a_warning_if(true));
+            found.push(Finding::warning("daemon", cause, "start `allocnet daemon`"));
         }
         let own = membership.blocks();
         for record in look.living()? {
@@ -163,11 +151,8 @@ fn membership(look: &Look) -> Checked<Vec<Finding>> {
                 let (holder, block) = (record.describe(), pool.definition().describe(block));
                 let cause =
                     format!("{holder} is in block {block} of pool {name}, which is no longer this node's");
-                found.push(Finding::problem(
-                    record.key.id(),
-                    cause,
-                    "replace the workload; it reaches no other node",
-                ));
+                let remedy = "replace the workload; it reaches no other node";
+                found.push(Finding::problem(record.key.id(), cause, remedy));
             }
         }
     }
@@ -233,10 +218,10 @@ fn nearly_full(look: &Look) -> Checked<Vec<Finding>> {
     Ok(pools(look)?.iter().filter_map(|pool| findings::nearly_full(&pool.state)).collect())
 }
 
-/// `text` has the cause and the remedy.
+/// A warning about a variable that cannot be used. `text` has the form `CAUSE; REMEDY`.
 fn unusable(subject: String, text: String) -> Finding {
     let (cause, remedy) = text.rsplit_once("; ").unwrap_or((&text, "see `allocnet pool show`"));
-    Finding::problem(subject, cause, remedy).only_a_warning_if(true)
+    Finding::warning(subject, cause, remedy)
 }
 
 /// Absent owners, and variables that cannot be used.

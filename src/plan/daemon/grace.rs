@@ -40,7 +40,7 @@ impl<Subject: Eq + Hash> Grace<Subject> {
         self.last_round = std::mem::take(&mut self.this_round);
     }
 
-    /// When the periods end that are still running.
+    /// The end of each grace period that is still running.
     pub fn deadlines(&self) -> impl Iterator<Item = Instant> {
         self.last_round.values().filter(|watch| !watch.settled).map(|watch| watch.due)
     }
@@ -50,7 +50,7 @@ impl<Subject: Eq + Hash> Grace<Subject> {
 mod tests {
     use super::*;
 
-    /// Each round is its second and its finding. Gives the seconds in which that had lasted.
+    /// Each round is its second and its finding. Returns the seconds at which the finding had lasted.
     fn settled_at(period: u64, rounds: &[(u64, Option<&str>)]) -> Vec<u64> {
         let (start, mut grace) = (Instant::now(), Grace::new(Duration::from_secs(period)));
         let mut round = |&&(second, finding): &&(u64, Option<&str>)| {

@@ -21,7 +21,7 @@ pub struct Fingerprint {
 }
 
 /// `is_ready` says that the node's client sends heartbeats. A cluster that this host has left lists
-/// it as down for another day, and knows none of its new allocs.
+/// the node as down for another day, and knows none of its new allocs.
 pub fn is_this_host(node: &Fingerprint, is_ready: bool, host: &Fingerprint) -> bool {
     // Two clouds' networks can each have an ip-10-0-0-5 at 10.0.0.5, so the MAC is compared too.
     let is_ours = |theirs: &Interface| {

@@ -24,25 +24,25 @@ const BURST: u32 = 5;
 pub const REPAIR_SPACING: Duration = Duration::from_secs(10);
 
 /// Allows a burst of repairs and then one for each [`REPAIR_SPACING`], so that a tool which undoes
-/// each repair cannot keep both busy.
+/// each repair cannot keep itself and the daemon busy.
 #[derive(Clone, Copy, Debug)]
 pub struct Damper {
     /// When the whole burst is allowed again.
-    rested: Instant,
+    refilled_at: Instant,
 }
 
 impl Damper {
     pub fn new(now: Instant) -> Self {
-        Self { rested: now }
+        Self { refilled_at: now }
     }
 
     pub fn count_repair(&mut self, now: Instant) {
-        self.rested = self.rested.max(now) + REPAIR_SPACING;
+        self.refilled_at = self.refilled_at.max(now) + REPAIR_SPACING;
     }
 
     /// How long the next repair must wait.
     pub fn wait(&self, now: Instant) -> Duration {
-        self.rested.saturating_duration_since(now + REPAIR_SPACING * (BURST - 1))
+        self.refilled_at.saturating_duration_since(now + REPAIR_SPACING * (BURST - 1))
     }
 }
 

@@ -32,10 +32,10 @@ impl Service {
 /// Whether a process of an alloc runs on this node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Presence {
-    /// Which one.
+    /// Describes the process.
     Found(String),
     Absent,
-    /// Why one may be out of sight.
+    /// Why a process may be out of sight.
     Unknown(String),
 }
 

@@ -47,11 +47,9 @@ pub fn no_check(client: &Client) -> Option<Finding> {
     let remedy = format!(
         "make every `bridge` in cni_path 1.3.0 or later, also one in {SECOND_CNI_FOLDER}; allocnet's drop-in counts"
     );
-    // Earlier versions send none in any case.
-    (version_numbers(&client.version) >= vec![1, 9, 5]).then(|| {
-        Finding::problem("bridge", format!("{found}; without 1.3.0 or later {NO_CHECK}"), remedy)
-            .only_a_warning_if(true)
-    })
+    // Earlier versions never send CHECK.
+    (version_numbers(&client.version) >= vec![1, 9, 5])
+        .then(|| Finding::warning("bridge", format!("{found}; without 1.3.0 or later {NO_CHECK}"), remedy))
 }
 
 /// Nomad adds its accept to the admin chain only when it sets up an alloc. `saved` is the filter
@@ -72,8 +70,7 @@ pub fn empty_admin_chain(saved: &str, program: &str, bridge: &str, subnet: &str)
     let remedy = format!(
         "run `{program} -A {ADMIN_CHAIN} -o {bridge} -d {subnet} -j ACCEPT`, as Nomad does when the next bridge-mode alloc starts"
     );
-    (is_empty && saved.lines().any(drops))
-        .then(|| Finding::problem(subnet, cause, remedy).only_a_warning_if(true))
+    (is_empty && saved.lines().any(drops)).then(|| Finding::warning(subnet, cause, remedy))
 }
 
 /// From 1.8.3 Nomad books a static port that is taken on the interface's next address. By default

@@ -29,10 +29,10 @@ pub fn moved_pause(record: &Record, task: &Process) -> Finding {
         record.describe()
     );
     let remedy = format!("run `nomad alloc stop {id}` at a convenient time, so that Nomad places a new one");
-    Finding::problem(id, cause, remedy).only_a_warning_if(true)
+    Finding::warning(id, cause, remedy)
 }
 
-/// Docker would restart a container that is only killed. Nomad puts the alloc's ID in each one's name.
+/// Docker would restart a container that is only killed. Nomad puts the alloc's ID in each container's name.
 pub fn remove_containers(alloc: &str) -> String {
     format!("`docker rm --force $(docker ps --quiet --filter name={alloc})` and then `allocnet gc`")
 }

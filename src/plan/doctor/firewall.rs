@@ -4,6 +4,7 @@
 
 use super::Finding;
 use crate::model::Family;
+use nix::libc::IFNAMSIZ;
 use std::collections::HashMap;
 use std::net::IpAddr;
 
@@ -13,9 +14,13 @@ pub const STRICT_FORWARD_PORTS: &str =
     "firewalld rejects them under StrictForwardPorts; set that to no in /etc/firewalld/firewalld.conf";
 /// The kernel's own limit on nested jumps.
 const MAX_DEPTH: usize = 16;
+const NFPROTO_IPV4: u8 = 2;
+const NFPROTO_IPV6: u8 = 10;
+/// `NF_CT_STATE_BIT(IP_CT_NEW)`.
 const STATE_NEW: u32 = 1 << 3;
-/// Only iptables counts this among the states.
+/// `XT_CONNTRACK_STATE_DNAT`. Only iptables counts DNAT among the states.
 const STATE_DNAT: u32 = 1 << 7;
+/// `IPS_DST_NAT`.
 const STATUS_DNAT: u32 = 1 << 5;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,7 +84,7 @@ pub struct Packet {
     pub sandbox: IpAddr,
     pub bridge: Interface,
     pub uplink: Option<Interface>,
-    /// It comes to a mapped port. Otherwise the sandbox sends it.
+    /// The packet comes to a mapped port. Otherwise the sandbox sends it.
     pub inbound: bool,
 }
 
@@ -87,7 +92,7 @@ impl Packet {
     fn field(&self, field: Field) -> Option<Vec<u8>> {
         let (near, far) = (Some(&self.bridge), self.uplink.as_ref());
         let (input, output) = if self.inbound { (far, near) } else { (near, far) };
-        let name = |(name, _): &Interface| name.bytes().chain([0; 16]).take(16).collect();
+        let name = |(name, _): &Interface| name.bytes().chain([0; IFNAMSIZ]).take(IFNAMSIZ).collect();
         let number = |number: u32| number.to_ne_bytes().to_vec();
         let if_inbound = |bit: u32| if self.inbound { bit } else { 0 };
         match field {
@@ -95,7 +100,7 @@ impl Packet {
             Field::OutputName => output.map(name),
             Field::InputIndex => input.map(|(_, index)| number(*index)),
             Field::OutputIndex => output.map(|(_, index)| number(*index)),
-            Field::Family => Some(vec![Family::of(self.sandbox).pick(2, 10)]),
+            Field::Family => Some(vec![Family::of(self.sandbox).pick(NFPROTO_IPV4, NFPROTO_IPV6)]),
             Field::Header(offset) => self.address_at(offset),
             Field::State => Some(number(STATE_NEW)),
             Field::IptablesState => Some(number(STATE_NEW | if_inbound(STATE_DNAT))),
@@ -133,7 +138,7 @@ struct Fates {
 struct Walk<'a> {
     table: &'a Table,
     packet: &'a Packet,
-    /// Without these, chains that jump to each other many times would take exponential time.
+    /// The chains walked so far. Walking them again at each jump could take exponential time.
     known: HashMap<&'a str, Fates>,
 }
 

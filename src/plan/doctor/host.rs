@@ -41,7 +41,7 @@ pub fn forwarding_off(family: Family, interface: &str) -> Finding {
 pub struct HostRoute {
     pub dst: IpNetwork,
     pub device: String,
-    /// The device has an address in `dst`, so that these are its neighbours.
+    /// The device has an address in `dst`, so the hosts in `dst` are its neighbours.
     pub is_connected: bool,
 }
 

@@ -27,7 +27,7 @@ impl Lease<'_> {
         self.id.is_empty() || matches!(self.facts, Facts::Torn { .. })
     }
 
-    /// What `allocnet release` knows it by.
+    /// The argument that names this lease to `allocnet release`.
     fn handle(&self) -> String {
         if self.id.is_empty() { listed(&self.addresses) } else { self.id.into() }
     }
@@ -91,7 +91,7 @@ pub fn unknown(leases: &[Lease]) -> Vec<Finding> {
     doubtful.map(finding).collect()
 }
 
-/// Each holder comes with its address, and the bridge or network in which that must be unique.
+/// Each item is a bridge or network, an address that must be unique there, and the address's holder.
 pub fn duplicates(holders: impl IntoIterator<Item = (String, IpAddr, String)>) -> Vec<Finding> {
     let mut by_address: BTreeMap<(String, IpAddr), BTreeSet<String>> = BTreeMap::new();
     for (scope, address, holder) in holders {
@@ -152,7 +152,7 @@ pub fn waiting(living: &[&Record], claimants: &Claimants) -> Vec<Finding> {
     findings
 }
 
-/// `listeners` are the host's sockets, each with a number by which `owner` names its process.
+/// `listeners` are the host's sockets, each with its inode, from which `owner` names the process.
 pub fn shadowed_listeners(
     living: &[&Record],
     listeners: &[(Socket, u32)],
@@ -164,7 +164,7 @@ pub fn shadowed_listeners(
         for mapped in record.bindings().iter().map(|binding| binding.socket) {
             let port = mapped.host_port;
             let mut listening = listeners.iter().take_while(|_| ports.contains(&port));
-            let Some((socket, number)) = listening.find(|(socket, _)| socket.overlaps(&mapped)) else {
+            let Some((socket, inode)) = listening.find(|(socket, _)| socket.overlaps(&mapped)) else {
                 continue;
             };
             findings.entry((port, &record.key)).or_insert_with(|| {
@@ -174,7 +174,7 @@ pub fn shadowed_listeners(
                 };
                 let cause = format!(
                     "{} listens on {socket}, and {outcome} the mapping of {}",
-                    owner(*number),
+                    owner(*inode),
                     record.describe()
                 );
                 let remedy = format!(

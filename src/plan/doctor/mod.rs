@@ -14,7 +14,7 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
-    /// It may be meant, or it harms nothing yet.
+    /// The state may be intended, or harms nothing yet.
     Warning,
     Problem,
 }
@@ -22,7 +22,7 @@ pub enum Severity {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Finding {
     pub severity: Severity,
-    /// What it is about, such as an ID or an address. It stays the same while the fault lasts.
+    /// What the finding is about, such as an ID or an address. It stays the same while the fault lasts.
     pub subject: String,
     pub cause: String,
     pub remedy: String,
@@ -32,6 +32,10 @@ impl Finding {
     pub fn problem(subject: impl ToString, cause: impl Into<String>, remedy: impl Into<String>) -> Self {
         let (subject, cause, remedy) = (subject.to_string(), cause.into(), remedy.into());
         Self { severity: Severity::Problem, subject, cause, remedy }
+    }
+
+    pub fn warning(subject: impl ToString, cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { severity: Severity::Warning, ..Self::problem(subject, cause, remedy) }
     }
 
     pub fn only_a_warning_if(self, mild: bool) -> Self {

@@ -15,7 +15,7 @@ pub const DEFAULT_HOST_NETWORK: &str = "default";
 /// This node as Nomad's scheduler sees it.
 #[derive(Clone, Debug)]
 pub struct Client {
-    /// Of Nomad.
+    /// Nomad's version.
     pub version: String,
     /// The CNI plugins that the client found at its start, by name.
     pub plugin_versions: BTreeMap<String, String>,
@@ -23,7 +23,7 @@ pub struct Client {
     pub reserved: PortList,
     pub dynamic: RangeInclusive<u16>,
     pub host_networks: BTreeMap<String, HostNetwork>,
-    /// Those that have not ended, and so hold their ports.
+    /// The allocs that have not ended, and so hold their ports.
     pub allocs: Vec<Alloc>,
 }
 
@@ -39,7 +39,7 @@ pub struct HostNetwork {
 pub struct Alloc {
     pub id: String,
     pub job: String,
-    /// It runs, and is meant to go on.
+    /// The alloc runs, and Nomad wants it to keep running.
     pub is_running: bool,
     /// `host`, `bridge`, `none` or `cni/NAME`.
     pub mode: String,
@@ -66,19 +66,19 @@ impl Alloc {
     }
 }
 
-/// `networks` are those that have leases here. Any other may be served by plugins that keep none.
+/// `networks` are those that have leases here. Other networks may use plugins that keep no leases.
 pub fn without_lease(client: &Client, leases: &[Lease], networks: &BTreeSet<&str>) -> Vec<Finding> {
     let is_in_use = |lease: &&Lease| match lease.facts {
         Facts::Claim(claim) => claim.held || claim.blind.is_some(),
         _ => !lease.verdict.is_dead(),
     };
     let leased: HashSet<&str> = leases.iter().filter(is_in_use).map(|lease| lease.id).collect();
-    let needs_one = |alloc: &&Alloc| {
+    let needs_lease = |alloc: &&Alloc| {
         alloc.mode == "bridge" || alloc.mode.strip_prefix("cni/").is_some_and(|name| networks.contains(name))
     };
     let cut_off = client.allocs.iter().filter(|alloc| alloc.is_running && !leased.contains(&*alloc.id));
     cut_off
-        .filter(needs_one)
+        .filter(needs_lease)
         .map(|alloc| {
             let cause = format!(
                 "{} runs in mode {} without a live lease, so it has no network",
@@ -171,12 +171,12 @@ pub fn disowned(record: &Record, sandbox: &SandboxFacts, nomad: &NomadSays) -> O
         NomadSays::Inconclusive { status, why } => {
             let cause = format!("Nomad says {status} for {name}, but {why}, so its lease is kept");
             let remedy = format!("wait for the task; if it never ends, run `allocnet release --force {id}`");
-            return Some(Finding::problem(id, cause, remedy).only_a_warning_if(true));
+            return Some(Finding::warning(id, cause, remedy));
         }
         NomadSays::NoAnswer { why } => {
             let cause = format!("nothing says whether {name} should run: {why}");
             let remedy = "see `nomad alloc status ID`, with a token that reads every namespace's jobs";
-            return Some(Finding::problem(id, cause, remedy).only_a_warning_if(true));
+            return Some(Finding::warning(id, cause, remedy));
         }
         NomadSays::Active { .. } | NomadSays::NotAsked => return None,
     };

@@ -1,5 +1,6 @@
-//! The operator's iptables rules that hold under the reference plugins and not under allocnet, whose
-//! DNAT runs before the nat table, whose masquerade after it, and whose accepts first in FORWARD.
+//! The operator's iptables rules that hold under the reference plugins and not under allocnet.
+//! allocnet's DNAT runs before the nat table, its masquerade runs after that table, and its accepts
+//! come first in FORWARD.
 
 use super::Finding;
 use crate::model::{Socket, listed, subnet_of};
@@ -15,7 +16,7 @@ const HOSTPORTS: &str = "CNI-HOSTPORT-DNAT";
 pub struct Port {
     pub socket: Socket,
     pub target: SocketAddr,
-    /// allocnet serves it already, and not the reference plugins.
+    /// allocnet, and not the reference portmap, already serves this port.
     pub is_own: bool,
 }
 
@@ -153,12 +154,12 @@ impl Overruled {
                 ..Packet::default()
             };
             let path = filter.follow("FORWARD", &packet, &skips);
-            // To get allocnet's ports past a firewall that drops everything is what its accepts are for.
-            let aims = |rule: &Rule| {
+            // allocnet's accepts exist to pass a blanket drop, so only a targeted drop counts for its ports.
+            let is_targeted = |rule: &Rule| {
                 rule.demands().any(|test| matches!(test, Test::Ports(_) | Test::Destination(_)))
             };
             for (at, rule) in path.endings {
-                if is_drop(rule) && is_passed(at) && (!port.is_own || aims(rule)) {
+                if is_drop(rule) && is_passed(at) && (!port.is_own || is_targeted(rule)) {
                     self.note(Effect::Unblocks, rule.text, port.socket);
                 }
             }
@@ -205,7 +206,7 @@ impl Overruled {
             };
             let cause =
                 format!("`{rule}` in iptables' {table} table stops counting under allocnet, which {outcome}");
-            Finding::problem(rule, cause, remedy).only_a_warning_if(true)
+            Finding::warning(rule, cause, remedy)
         };
         self.0.iter().map(finding).collect()
     }

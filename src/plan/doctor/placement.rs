@@ -21,7 +21,7 @@ fn each(list: &PortList) -> impl Iterator<Item = u16> {
 }
 
 impl Client {
-    /// The reserved lists that hold on `address`, by name.
+    /// The lists of reserved ports that apply to `address`, each with its name.
     fn lists_on(&self, address: IpAddr) -> Vec<(String, &PortList)> {
         let networks = self.host_networks.iter().filter(|(_, network)| network.addresses.contains(&address));
         let lists = networks.map(|(name, network)| {
@@ -80,8 +80,8 @@ pub fn overlapping_lists(client: &Client, listened_on: &BTreeSet<u16>) -> Vec<Fi
                      collision, and place nothing here"
                 );
                 let finding =
-                    Finding::problem(&both, cause, "keep each port in one list, and restart the client");
-                findings.extend((!both.0.is_empty()).then(|| finding.only_a_warning_if(true)));
+                    Finding::warning(&both, cause, "keep each port in one list, and restart the client");
+                findings.extend((!both.0.is_empty()).then_some(finding));
             }
         }
         let merged = PortList::merged(lists.iter().flat_map(|(_, list)| list.0.clone()));
@@ -110,7 +110,7 @@ fn narrowed_range(client: &Client, reserved: &PortList, listened_on: &BTreeSet<u
     Some(Finding::problem(taken, cause, remedy).only_a_warning_if(!is_tight))
 }
 
-/// `listeners` are the host's sockets, each with a number by which `owner` names its process.
+/// `listeners` are the host's sockets, each with its inode, from which `owner` names the process.
 pub fn dynamic_listeners(
     client: &Client,
     listeners: &[(Socket, u32)],
@@ -124,12 +124,12 @@ pub fn dynamic_listeners(
             && !client.lists_on(*host_ip).iter().any(|(_, list)| list.contains(*host_port))
     };
     let exposed = listeners.iter().filter(|(socket, _)| is_exposed(socket));
-    let exposed: BTreeMap<u16, u32> = exposed.map(|(socket, number)| (socket.host_port, *number)).collect();
+    let exposed: BTreeMap<u16, u32> = exposed.map(|(socket, inode)| (socket.host_port, *inode)).collect();
     if exposed.is_empty() {
         return None;
     }
     let named =
-        exposed.iter().take(NAMED_LISTENERS).map(|(port, number)| format!("{} on {port}", owner(*number)));
+        exposed.iter().take(NAMED_LISTENERS).map(|(port, inode)| format!("{} on {port}", owner(*inode)));
     let cause = format!(
         "Nomad may give an alloc the dynamic ports {}, on which host processes listen: {}",
         list_of(exposed.keys().copied()),
