@@ -19,13 +19,14 @@ struct Usable {
     mtu: u32,
 }
 
-/// Puts the pool's routes in place. Nothing if the node has no block to use.
+/// Puts the pool's routes in place, and returns `None` if the node has no block to use. Unless
+/// `is_thorough`, a current stamp is taken as proof that the routes are there.
 fn usable(node: &Node, pool: &str, is_thorough: bool) -> Result<Option<Usable>> {
     let Some(membership) = disk::membership(&node.store, pool)?.filter(|membership| membership.joined) else {
         return Ok(None);
     };
-    let quickly = if is_thorough { None } else { datapath::in_place(node, &membership)? };
-    let in_place = match quickly {
+    let stamped_mtu = if is_thorough { None } else { datapath::in_place(node, &membership)? };
+    let in_place = match stamped_mtu {
         Some(mtu) => Some((membership, mtu)),
         None => datapath::repair(node, pool).map(|converged| converged.membership.zip(converged.mtu))?,
     };
@@ -66,7 +67,7 @@ pub fn add(node: &Node, call: &Call, attach: impl Fn(&Call) -> ops::Result<Outco
     add_in_pool(node, call, spec, pool, attach).inspect_err(|_| lan::calls::prepare_retry(node, call))
 }
 
-/// If the node has no block of a routed pool, or they are full, the daemon is asked once for more.
+/// If the node has no block of a routed pool, or its blocks are full, asks the daemon once for another.
 fn add_in_pool(
     node: &Node,
     call: &Call,
@@ -101,7 +102,7 @@ fn add_in_pool(
         Attempt::ShortOfBlocks { has } => has,
     };
     let asked = socket::ask(&node.store, &Request::Blocks { pool: pool.into(), count: has + 1 });
-    // The node's first call is how it learns that this is a LAN pool.
+    // On the node's first call, the daemon may just have found that the pool is a LAN pool.
     if let Some(added) = add_to_lan() {
         return added;
     }
@@ -129,9 +130,20 @@ pub fn resolve(node: &Node, command: Command, spec: Spec) -> ops::Result<Spec> {
     let Some(pool) = pool.filter(|_| !matches!(command, Command::Add | Command::Del)) else {
         return Ok(spec);
     };
-    let routed = || {
-        usable(node, pool, true).map_err(Into::into).and_then(|usable| match usable {
-        Some(usable) => completed(&spec, &usable),
+    match lan::calls::resolve(node, pool, &spec).unwrap_or_else(|| resolve_routed(node, command, pool, &spec))
+    {
+        // Nomad answers a failed CHECK by destroying the sandbox, which may be older than the pool.
+        Err(error) if command != Command::Status => {
+            node.log(Event::new(EventKind::Warned, error.to_string()));
+            Ok(Spec { ipam: None, ..spec })
+        }
+        resolved => resolved,
+    }
+}
+
+fn resolve_routed(node: &Node, command: Command, pool: &str, spec: &Spec) -> ops::Result<Spec> {
+    match usable(node, pool, true)? {
+        Some(usable) => completed(spec, &usable),
         // A runtime that asks for STATUS first would never send the ADD at which the node joins.
         None if command == Command::Status && daemon_state::is_running(&node.store) => {
             Ok(Spec { ipam: None, ..spec.clone() })
@@ -139,14 +151,5 @@ pub fn resolve(node: &Node, command: Command, spec: Spec) -> ops::Result<Spec> {
         None => Err(ops::Error::Unavailable(format!(
             "this node has no usable block of the cluster pool {pool}; see that `allocnet daemon --pool {pool}` runs"
         ))),
-    })
-    };
-    match lan::calls::resolve(node, pool, &spec).unwrap_or_else(routed) {
-        // Nomad answers a failed CHECK by destroying the sandbox, which may be older than the pool.
-        Err(error) if command != Command::Status => {
-            node.log(Event::new(EventKind::Warned, error.to_string()));
-            Ok(Spec { ipam: None, ..spec })
-        }
-        resolved => resolved,
     }
 }

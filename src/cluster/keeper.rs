@@ -42,7 +42,7 @@ pub struct Keeper {
     host_error: Option<String>,
     next_try: Instant,
     next_full_look: Instant,
-    /// That of the state which the kernel was last brought in line with.
+    /// The revision of the state that the kernel was last brought in line with.
     revision: Option<u64>,
 }
 
@@ -69,7 +69,7 @@ impl Keeper {
         &self.session.registry.pool
     }
 
-    /// What the disk says now. A state that cannot be read is reported by the turn.
+    /// The membership as it is on disk now. `None` also if it is unreadable, which [`Self::turn`] reports.
     pub fn membership(&self) -> Option<Membership> {
         disk::membership(&self.node.store, self.pool()).ok().flatten()
     }
@@ -82,7 +82,10 @@ impl Keeper {
     pub fn problems(&self) -> Vec<String> {
         let pool = self.pool();
         let exhausted = self.settled.is_exhausted.then(|| {
-            format!("pool {pool} is exhausted: every block is claimed; release those of nodes that are gone, which `allocnet pool show {pool}` lists")
+            format!(
+                "pool {pool} is exhausted: every block is claimed; release those of nodes that are gone, which \
+                 `allocnet pool show {pool}` lists"
+            )
         });
         let errors = self.sync_error.iter().chain(&self.host_error).cloned();
         errors.chain(exhausted).chain(self.settled.problems.iter().cloned()).collect()
@@ -103,7 +106,7 @@ impl Keeper {
         (self.figures.problems, self.figures.requests) = (self.problems().len(), self.session.requests);
     }
 
-    /// Whether something on the node calls for a look at the record, though that has not changed.
+    /// Whether something on the node calls for a sync, even though the record in Nomad has not changed.
     fn is_behind(&self) -> bool {
         let Some(membership) = self.membership().filter(|_| self.sync_error.is_none()) else { return true };
         let is_short = wanted(&self.node, &membership).is_ok_and(|wanted| membership.blocks().len() < wanted);
@@ -136,7 +139,7 @@ impl Keeper {
         Ok(self.node_id.clone().unwrap_or_default())
     }
 
-    /// Most turns only look at the stamp.
+    /// Brings the kernel in line with the saved state. Most turns need only look at the stamp.
     fn keep_kernel(&mut self) -> Result<()> {
         let (node, pool) = (&self.node, self.pool());
         let Some(membership) = disk::membership(&node.store, pool)?.filter(|membership| membership.joined)
@@ -168,7 +171,7 @@ fn wanted(node: &Node, membership: &Membership) -> Result<usize> {
     Ok(wanted_blocks(usage::used(&node.store, membership)?, membership.definition.block_capacity()))
 }
 
-/// The saved state, or a new one, with what the host and the record are now.
+/// The saved state, or a new one, updated with the current definition, node ID and underlay.
 fn prepare(
     node: &Node,
     saved: Option<State>,
@@ -189,7 +192,7 @@ fn prepare(
             )));
         }
         Some(saved) if is_member || !is_joining || saved.membership.definition == definition => saved,
-        // What a node remembers of a pool that it left says nothing about a later one of that name.
+        // What a node remembers of a pool that it left says nothing about a later pool of the same name.
         _ => State::new(definition.clone(), id.into(), underlay.clone()),
     };
     let membership = &mut state.membership;

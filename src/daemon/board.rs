@@ -58,8 +58,8 @@ impl Board {
         !woken.unwrap_or_else(PoisonError::into_inner).0.stopping
     }
 
-    /// Replaces what `source` has to say about the node, and logs what is new in it. So a state
-    /// that lasts is logged once.
+    /// Replaces the lines that `source` has posted about the node, and logs only the new ones, so that a
+    /// lasting condition is logged once.
     pub fn post(&self, source: &str, lines: Vec<Line>) {
         let known = self.state().standing.insert(source.into(), lines.clone());
         let mut known: HashSet<Line> = known.into_iter().flatten().collect();

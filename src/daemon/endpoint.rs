@@ -8,7 +8,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-/// One more takes the place of the oldest, so that idle connections cannot shut anybody out.
+/// A further client replaces the oldest, so that idle connections cannot shut anybody out.
 const MAX_CLIENTS: usize = 64;
 const MAX_REQUEST: usize = 8 << 10;
 const TIME_LIMIT: Duration = Duration::from_secs(30);

@@ -41,10 +41,10 @@ impl Line {
     /// A log that cannot be written never stops the daemon.
     pub fn write(&self) {
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        let mut line = json!({ "time": time, "level": self.level, "event": self.event, "message": printable(&self.message) });
-        for (key, value) in
-            self.fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null())
-        {
+        let message = printable(&self.message);
+        let mut line = json!({ "time": time, "level": self.level, "event": self.event, "message": message });
+        let fields = self.fields.as_object().into_iter().flatten();
+        for (key, value) in fields.filter(|(_, value)| !value.is_null()) {
             line[key] = value.as_str().map_or_else(|| value.clone(), |text| printable(text).into());
         }
         drop(std::io::stderr().write_all(format!("{line}\n").as_bytes()));

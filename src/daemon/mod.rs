@@ -79,8 +79,8 @@ pub fn run(settings: DaemonSettings) -> Result<ExitCode> {
         start(&sender, move || Ending::Done(once(&board, passes, review, watch)))?;
     } else {
         if !board.settings.dry_run {
-            let guard = rules::Guard::new(&board)?;
-            start(&sender, move || Ending::Failed(guard.run()))?;
+            let repairer = rules::Repairer::new(&board)?;
+            start(&sender, move || Ending::Failed(repairer.run()))?;
             let board = board.clone();
             start(&sender, move || pools::serve(board, nomad))?;
         }
@@ -129,7 +129,7 @@ fn announce(settings: &DaemonSettings, nomad: &Nomad, consul: Option<&Consul>) {
     });
     let agents = listed([nomad.describe()].into_iter().chain(consul.map(Consul::describe)));
     Line::info("started", format!("the daemon asks {agents}")).with(fields).write();
-    // The file may come later, and local repair does not need it.
+    // A missing file is only a warning: it may come later, and local repair does not need it.
     for error in
         [nomad.check_files()].into_iter().chain(consul.map(Consul::check_files)).filter_map(Result::err)
     {
@@ -137,7 +137,7 @@ fn announce(settings: &DaemonSettings, nomad: &Nomad, consul: Option<&Consul>) {
     }
 }
 
-/// A second round settles all that the first one found.
+/// Runs `--once`: one round, and a second after any grace periods that the first began.
 fn once(board: &Board, mut passes: Passes, mut review: Review, mut watch: Watch) -> ExitCode {
     let mut round = || {
         let good = passes.pass();

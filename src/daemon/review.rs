@@ -1,4 +1,5 @@
-//! What needs Nomad's word on allocs that still run: the roll call, and Consul's services.
+//! The work that needs Nomad's word on allocs that still run: the roll call, which compares them with
+//! Nomad's list for this node, and the sweep of Consul's services.
 
 use super::board::{Allocs, Board};
 use super::inquirer::Inquirer;
@@ -13,7 +14,7 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-/// The node's list is the one large answer, so it is read once in this many intervals.
+/// The list of the node's allocs is Nomad's only large answer, so it is read once in this many intervals.
 const ROLL_CALL_INTERVALS: u32 = 30;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -25,7 +26,7 @@ pub struct Review {
     next_roll_call: Instant,
     /// The allocs that Nomad has called active at or since the last roll call.
     active: HashSet<String>,
-    /// What is wrong with the others, by alloc.
+    /// What is wrong with each running alloc that Nomad did not call active.
     findings: BTreeMap<String, Line>,
 }
 
@@ -43,7 +44,7 @@ impl Review {
     }
 
     pub fn run(mut self) -> ! {
-        // A system job starts on every node at once.
+        // A system job starts on every node at once, so a random delay spreads the requests.
         sleep(self.interval.mul_f64(fastrand::f64()));
         loop {
             self.round();

@@ -14,23 +14,23 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-/// allocnet's own, iptables' and firewalld's.
+/// The tables to watch: allocnet's own, iptables' and firewalld's.
 const TABLES: [&str; 4] = [TABLE_NAME, guard::TABLE_NAME, "filter", "firewalld"];
-/// A reload is often several transactions.
+/// The wait before a repair, since a firewall's reload is often several transactions.
 const SETTLE: Duration = Duration::from_millis(100);
 /// Between two comparisons, for the sake of hosts whose firewall changes all the time.
 const PAUSE: Duration = Duration::from_millis(800);
-/// A firewall that is still starting may fail the first try. After these, the passes take over.
+/// A firewall that is still starting may fail the first try. After the last try, the passes take over.
 const TRIES: usize = 3;
 
-pub struct Guard {
+pub struct Repairer {
     board: Arc<Board>,
     watch: Watch,
     damper: Damper,
 }
 
-impl Guard {
-    /// Made before the first pass, so that no change falls between the two.
+impl Repairer {
+    /// Call this before the first pass, so that no change falls between that pass and the watch.
     pub fn new(board: &Arc<Board>) -> anyhow::Result<Self> {
         let own = nix::sys::prctl::get_name()?.to_string_lossy().into_owned();
         let names = Role::DROP_INS.iter().map(|(name, _)| *name).chain(["allocnet", &own]);

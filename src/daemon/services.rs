@@ -16,7 +16,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// A service that comes back is left alone for this many times as long as a refused one.
+/// A service that comes back is left alone this many times as long as one that Consul refused to remove.
 const RETURN_PATIENCE: u32 = 30;
 /// How long an attempt is remembered after its wait.
 const MEMORY: Duration = Duration::from_secs(3600);
@@ -120,7 +120,7 @@ impl Sweeper {
         Ok(lines)
     }
 
-    /// What there is to say about a service that stays for now.
+    /// Deregisters a stale service if the time has come. Returns the line to post if the service stays.
     fn deal_with_stale(&mut self, node: &Node, service: &Service, why: String, lasted: bool) -> Option<Line> {
         let earlier = self.attempts.get(&service.id);
         let waits = !lasted || earlier.is_some_and(|attempt| Instant::now() < attempt.backoff.until);

@@ -14,7 +14,7 @@ use crate::rules::layout::Table;
 /// Set for a call whose config may be older than the keys in force, so that it changes none of them.
 pub const KEEP_KEYS: &str = "ALLOCNET_KEEP_GUARD";
 
-/// Whether a config of this boot has given the network any of the keys.
+/// Whether a config of this boot has given the network any of the guard's keys.
 pub fn is_configured(host: &dyn Host, network: &str) -> Result<bool> {
     let policy = stored(host)?.and_then(|mut policies| policies.networks.remove(network));
     Ok(policy.is_some_and(|policy| policy.spec.configured != GuardKeys::default()))
@@ -80,7 +80,7 @@ pub fn protect(host: &dyn Host, record: &Record, bridge: &Device, outer: &Device
     let lock = host.store().lock_host()?;
     let Some(mut policies) = stored(host)? else { return Ok(()) };
     let has_new_ranges = policies.learn(record);
-    // Reading every rule would be a large share of an ADD, so that is left to CHECK and gc.
+    // Reading every rule would be a large share of an ADD, so a new veth needs only the stamps.
     let has_rules = if outer.is_up { has_every_rule } else { is_stamped };
     let was_whole = !has_new_ranges && has_rules(host, &policies)?;
     let mut is_settled = was_whole;
@@ -107,7 +107,7 @@ pub fn protect(host: &dyn Host, record: &Record, bridge: &Device, outer: &Device
 }
 
 /// Adds the elements of an attachment that has none. Returns whether it has all of them afterwards.
-/// If it had only some, it may have others too, from a time when its addresses were different.
+/// An attachment with only some is left to `sync`, since it may also have elements of earlier addresses.
 fn admit(host: &dyn Host, elements: Vec<Element>) -> Result<bool> {
     let netfilter = host.netfilter()?;
     let Some(first) = elements.first() else { return Ok(true) };

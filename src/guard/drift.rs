@@ -32,10 +32,11 @@ pub fn read_rules(host: &dyn Host, table: Table) -> Result<Found> {
     Ok(Found { exists: netfilter.table(place)?.is_some(), rules, elements: Vec::new() })
 }
 
-/// What stands between the kernel and the policies.
+/// How the kernel differs from the policies.
 #[derive(Debug, Default)]
 pub struct Drift {
-    /// With the ranges that the records have taught them, and the bridges that are still theirs.
+    /// The policies, with the ranges learnt from the records and the bridges whose br_netfilter allocnet
+    /// has turned on.
     pub policies: Policies,
     /// The kinds of link that need br_netfilter.
     pub filtered: Vec<LinkSpec>,
@@ -48,7 +49,7 @@ pub struct Drift {
 }
 
 impl Drift {
-    /// Logs it as a repair, once it is applied.
+    /// Logs the drift as a repair. Call this after it is applied.
     pub fn log(&self, host: &dyn Host) {
         if self.touches_kernel() {
             host.log(Event::new(EventKind::Repaired, self.to_string()));
@@ -84,7 +85,7 @@ pub enum Latest<'a> {
 pub struct Survey<'a> {
     host: &'a dyn Host,
     records: Vec<&'a Record>,
-    /// The host veths for which a record speaks. Any other that exists may be a live attachment's
+    /// The host veths that a record names. Any other veth that exists may belong to a live attachment
     /// whose record is lost, so its elements stay.
     known: HashSet<&'a str>,
     devices: HashMap<String, Device>,
@@ -164,8 +165,8 @@ impl<'a> Survey<'a> {
             .collect()
     }
 
-    /// Only a bridge that allocnet turned on is turned off, once no network denies anything. It
-    /// stays on while the last attachment comes and goes.
+    /// br_netfilter is turned off only on a bridge where allocnet turned it on, and only once no network
+    /// denies anything. So it stays on while the last attachment comes and goes.
     fn bridges(&self, policies: &mut Policies, needed: &BTreeSet<String>) -> Vec<(Device, bool)> {
         let device = |name: &String| self.devices.get(name).filter(|device| device.kind == "bridge").cloned();
         let lacking = needed.iter().filter_map(device).filter(|bridge| !bridge.calls_netfilter);
@@ -188,10 +189,10 @@ pub fn sync(
     mut policies: Policies,
     latest: Option<Latest>,
 ) -> Result<Drift> {
-    // Every caller's own reading of a broken settings file reports it.
+    // Every caller reads the settings file itself, and reports it if it is broken.
     drop(follow_settings(&mut policies));
     let before = host.store().guard_policies()?;
-    // Stored before the records are read, so that an ADD either is among those or finds the policies.
+    // Stored before the records are read, so that an ADD either has its record read or finds the policies.
     if before.as_ref() != Some(&policies) {
         host.store().save_guard_policies(lock, &policies)?;
     }

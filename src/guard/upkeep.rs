@@ -8,8 +8,8 @@ use crate::model::Record;
 use crate::rules::guard::{STAMP, members};
 use crate::rules::layout::Table;
 
-/// Applies the settings file, and puts back what is missing. The records that were `seen` only say
-/// whether anything is amiss, so that a healthy node's calls never wait for this.
+/// Applies the settings file, and puts back what is missing. The `seen` records serve only to find out,
+/// without the host lock, whether anything is amiss. So a healthy node's calls never wait for a repair.
 pub fn repair(host: &dyn Host, seen: &[&Record]) -> Result<()> {
     let Some(finding) = examine(host, seen)? else { return Ok(()) };
     if let Some(error) = &finding.settings_error {
@@ -50,7 +50,7 @@ fn examine(host: &dyn Host, records: &[&Record]) -> Result<Option<Finding>> {
     Ok(Some(Finding { drift, is_unsaved, settings_error }))
 }
 
-/// Whether there are tables, although no policy is stored, that guard nobody. A saved ruleset brings
+/// With no policy stored, whether the kernel has tables that guard nobody. A saved ruleset brings
 /// such tables back. Tables that outlive a wiped state folder stay while they guard a running workload.
 fn has_abandoned_tables(host: &dyn Host) -> Result<bool> {
     let netfilter = host.netfilter()?;

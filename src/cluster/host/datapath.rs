@@ -1,7 +1,7 @@
 //! Keeping the kernel equal to a pool's saved state: its table, tunnel, neighbours and routes.
 //!
-//! The last step of a convergence is a stamp in the pool's table. With it and a few questions to
-//! the kernel, ADD sees that all is in place without reading the view.
+//! A convergence ends by writing a stamp, a rule's comment, into the pool's table. With the stamp and a
+//! few questions to the kernel, ADD sees that all is in place without reading the view.
 
 use super::{disk, underlay, usage};
 use crate::cluster::plan::firewall::{self, STAMP_CHAIN};
@@ -25,7 +25,7 @@ use std::net::IpAddr;
 pub struct Converged {
     /// The pool's MTU. Nothing if the node has left, or its underlay is not up on this host.
     pub mtu: Option<u32>,
-    /// The membership that `mtu` speaks of. The daemon may have replaced the one that the caller read.
+    /// The membership that `mtu` belongs to. The daemon may have saved a newer one than the caller read.
     pub membership: Option<Membership>,
     /// The kinds of thing that differed from the saved state.
     pub differences: BTreeSet<&'static str>,
@@ -82,7 +82,7 @@ pub fn repair(node: &Node, pool: &str) -> Result<Converged> {
     Ok(converged)
 }
 
-/// Leaving removes the pool's table last. From then on its subnets may be another pool's.
+/// Leaving removes the pool's table last. From then on another pool may use the same subnets.
 pub fn has_finished_leaving(node: &Node, membership: &Membership) -> bool {
     let has_table = || -> Result<bool> {
         Ok(!node.netfilter()?.rules_of(&firewall::table_name(&membership.definition), None)?.is_empty())
@@ -111,7 +111,7 @@ pub fn repair_all(node: &Node, dry_run: bool) -> (Vec<String>, Vec<String>) {
 struct Work<'a> {
     node: &'a Node,
     definition: &'a Definition,
-    /// The host's, as the work began.
+    /// The host's addresses when the work began.
     addresses: Vec<Address>,
     dry_run: bool,
     found: Converged,
@@ -125,7 +125,7 @@ impl Work<'_> {
         !self.dry_run
     }
 
-    /// One peer's failure must not keep the others unreachable. Only the first is reported.
+    /// Keeps the first failure and goes on, so that one peer cannot keep the others unreachable.
     fn repair(&mut self, what: &'static str, change: impl FnOnce() -> kernel::Result<()>) {
         if self.differs(what) {
             let failure = change().err();
@@ -158,7 +158,7 @@ impl Work<'_> {
                 self.set_neighbours(holder, &paths)?;
             }
             self.set_routes(&paths, uplink.index, holder.index)?;
-            // A route goes with its source address, so that goes only once no route names it.
+            // The kernel deletes a route with its source address, so old addresses are removed last.
             self.remove_addresses(holder, &paths.addresses);
         }
         if !is_current && !self.dry_run && self.failure.is_none() {
@@ -168,7 +168,7 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// Early in a boot. The pool's packets must not follow a default route meanwhile.
+    /// While the underlay is down, as early in a boot, keeps the pool's packets off the default route.
     fn wait_for_underlay(&mut self) -> Result<()> {
         let (net, present) = (&self.node.net, self.node.net.pool_routes()?);
         let wanted = self.definition.subnets().map(|dst| PoolRoute { dst, via: None, source: None });
@@ -194,10 +194,10 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// Nothing only in a dry run.
+    /// Creates or corrects the VXLAN device. Returns `None` only in a dry run.
     fn tunnel(&mut self, underlay: IpAddr, mtu: u32) -> Result<Option<Device>> {
         let (net, definition, name) = (&self.node.net, self.definition, self.definition.tunnel_name());
-        // The MAC follows from all that cannot be changed in an existing device.
+        // The MAC is a digest of the settings that are fixed at creation, so it shows an outdated device.
         let mac = routes::tunnel_mac(definition, underlay);
         let tunnel = match net.device(&name)? {
             Some(other) if other.kind != "vxlan" => {
@@ -226,7 +226,7 @@ impl Work<'_> {
         Ok(Some(tunnel))
     }
 
-    /// The host's own addresses in the pool that `holder` had.
+    /// The host's own addresses in the pool that were on `holder` when the work began.
     fn addresses_on(&self, holder: &Device) -> Vec<IpAddr> {
         let is_own = |address: &&Address| routes::is_host_address(self.definition, address.network);
         self.addresses
@@ -288,8 +288,8 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// The gateway of a block that the node no longer has would hide the block's next owner. Once
-    /// another ADD has noted the network's new ranges, the last DEL removes it. Until then, this does.
+    /// Removes the gateways of blocks that the node no longer has, which would hide the next owner. If
+    /// an ADD has already noted the network's new ranges, the last DEL removes the old gateway instead.
     fn retire_gateways(&mut self, membership: &Membership) -> Result<()> {
         let (node, own) = (self.node, membership.blocks());
         for network in usage::networks(&node.store, self.definition)? {

@@ -48,7 +48,7 @@ fn receive<T: DeserializeOwned>(stream: &UnixStream, wait: Duration) -> io::Resu
     Ok(serde_json::from_slice(&line)?)
 }
 
-/// A failure is its cause, with the remedy.
+/// Sends `request` to the daemon and waits. `Err` gives the cause and the remedy.
 pub fn ask(store: &Store, request: &Request) -> Result<(), String> {
     ask_within(store, request, PATIENCE)
 }
@@ -88,7 +88,7 @@ pub fn ask_within<T: DeserializeOwned>(
     error.map_or_else(|| serde_json::from_value(reply).map_err(garbled), Err)
 }
 
-/// The caller is the node's only daemon, so a socket that is there already is a dead one's.
+/// The caller is the node's only daemon, so an existing socket was left by a daemon that died.
 pub fn listen(store: &Store) -> io::Result<UnixListener> {
     let path = store.daemon_socket();
     drop(fs::remove_file(&path));
@@ -102,7 +102,7 @@ pub fn listen(store: &Store) -> io::Result<UnixListener> {
 pub struct Caller(UnixStream);
 
 impl Caller {
-    /// Nothing if the caller is not root or its request is unknown. It has been told so.
+    /// Returns `None`, after telling the caller why, if the caller is not root or its request is unknown.
     pub fn accept(listener: &UnixListener) -> io::Result<Option<(Self, Request)>> {
         let caller = Self(listener.accept()?.0);
         let is_root = getsockopt(&caller.0, sockopt::PeerCredentials)?.uid() == 0;
@@ -115,7 +115,7 @@ impl Caller {
         Ok(None)
     }
 
-    /// The caller may have given up.
+    /// A failure to send is ignored, since the caller may have given up.
     pub fn answer(self, error: Option<String>) {
         drop(send(&self.0, &Answer { error, reply: Value::Null }));
     }

@@ -9,7 +9,7 @@ use crate::model::{Family, Mac, subnet_of};
 use std::net::IpAddr;
 
 /// `wanted` is an interface or an address; without it, the default route decides. A member stays
-/// with its `former` address, or else with that family and interface: while DHCP lapses, its peers
+/// with its `former` address, or else with the same family and interface: while DHCP lapses, its peers
 /// could not follow it to an IPv6 address or a second uplink.
 pub fn choose(net: &Net, wanted: Option<&str>, former: Option<&Underlay>) -> Result<Underlay> {
     let (addresses, former_address) = (net.addresses(None)?, former.map(|former| former.endpoint.address));
@@ -60,7 +60,7 @@ pub fn is_local(net: &Net, address: IpAddr) -> Result<bool> {
     Ok(net.route_to(address)?.is_some_and(|route| route.is_local))
 }
 
-/// Nothing unless an interface that is up has the address.
+/// The interface that has the address `underlay`, if that interface is up.
 pub fn uplink(net: &Net, addresses: &[Address], underlay: IpAddr) -> Result<Option<Uplink>> {
     let Some(holder) = addresses.iter().find(|address| address.ip() == underlay) else { return Ok(None) };
     let Some(device) = net.device_at(holder.device)?.filter(|device| device.is_up) else { return Ok(None) };

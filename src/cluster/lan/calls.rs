@@ -18,7 +18,7 @@ use crate::store::LENT_LOCK;
 use std::net::IpAddr;
 use std::time::Instant;
 
-/// `spec` with the pool's ranges, and with `claimed` as its request if that is not empty.
+/// `spec` with the pool's ranges. The `claimed` addresses, if there are any, replace its request.
 fn completed(spec: &Spec, definition: &Definition, claimed: &[IpAddr]) -> Result<Spec> {
     let mut spec = spec.clone();
     if let Some(Ipam::Pool(pool)) = &mut spec.ipam {
@@ -31,15 +31,15 @@ fn completed(spec: &Spec, definition: &Definition, claimed: &[IpAddr]) -> Result
     Ok(spec)
 }
 
-/// Whether the sandbox already has addresses that no claim can be for: those of an earlier config, or
-/// others than it now requests.
-fn is_beyond_claims(record: &Record, sandbox: &Sandbox, pool: &PoolSpec) -> bool {
+/// Whether the sandbox already has addresses that cannot be claimed for this call: they come from an
+/// earlier config, or are not the ones that the call requests.
+fn has_other_addresses(record: &Record, sandbox: &Sandbox, pool: &PoolSpec) -> bool {
     let is_in_range = |set: &RangeSet| record.addresses().iter().any(|address| set.contains(address.ip()));
     record.sandbox.as_ref().is_some_and(|id| id.cookie == sandbox.id.cookie)
         && (record.unmet_request(pool).is_some() || !pool.sets.iter().all(is_in_range))
 }
 
-/// The daemon also finds out by itself, so nothing waits for it.
+/// Asks the daemon to settle the pool now. It would do so by itself later, so no answer is awaited.
 fn nudge(node: &Node, pool: &str) {
     socket::tell(&node.store, &Request::Settle.on_socket(pool));
 }
@@ -58,7 +58,8 @@ pub fn add(
     )
 }
 
-/// Lets the runtime try a failed ADD again. It may have failed before the pool's kind was known.
+/// Lets the runtime try a failed ADD again. This runs for both kinds of pool, since the ADD may have
+/// failed before the kind was known.
 pub fn prepare_retry(node: &Node, call: &Call) {
     if let (None, Ok(Some(sandbox))) = (&call.spec.link, call.sandbox(node))
         && let Err(error) = link::remove_unused(&sandbox, &call.key)
@@ -94,13 +95,16 @@ fn claim_and_attach(
     let sandbox = call.sandbox(node)?.ok_or_else(|| call.no_sandbox())?;
     let claimant = Claimant { node, call, spec, definition, disk: Disk::of(&node.store, pool), started };
     let lease = current_lease(node, key)?;
-    if lease.as_ref().zip(whole.pool()).is_some_and(|(record, pool)| is_beyond_claims(record, &sandbox, pool))
+    if lease
+        .as_ref()
+        .zip(whole.pool())
+        .is_some_and(|(record, pool)| has_other_addresses(record, &sandbox, pool))
     {
-        // Without ranges, this can only keep the lease or refuse.
+        // Without ranges, `attach` can only keep the lease or refuse.
         return attach(call);
     }
     if claimant.disk.has_note(key) && lease.is_none() {
-        claimant.await_news();
+        claimant.await_settling();
     }
 
     let lock = disk::lock(&node.store, key)?;
@@ -139,13 +143,14 @@ fn claim_and_attach(
 pub fn del(node: &Node, key: &Key, detach: impl FnOnce() -> Result<()>) -> Result<()> {
     let mut pools = node.store.lan_pool_names().unwrap_or_default();
     pools.retain(|pool| Disk::of(&node.store, pool).has_note(key));
-    // Under another allocnet that has lent its lock, the notes are that caller's to see to.
+    // If the caller is another allocnet that has lent its lock, the caller deals with the notes.
     if pools.is_empty() || std::env::var_os(LENT_LOCK).is_some() {
         return detach();
     }
     let warn = |error: Error| node.log(Event::for_key(EventKind::Warned, key, error.to_string()));
     let lock = disk::lock(&node.store, key)?;
-    // macvlan and ipvlan remove their interface only after this call, and the address must be silent by its release.
+    // macvlan and ipvlan remove their interface only after this call, but the address must stop
+    // answering before its claim is released.
     if let Ok(Some(record)) = current_lease(node, key)
         && record.link.is_none()
     {

@@ -18,14 +18,15 @@ use serde::de::DeserializeOwned;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-/// From the start of ADD. It leaves time for a last probe, and for macvlan's own wait on an IPv6 address.
+/// How long after the start of ADD the daemon may still be asked. This leaves time for a last probe,
+/// and for macvlan's own wait on an IPv6 address.
 const TIME_LIMIT: Duration = Duration::from_secs(7);
 /// How long ADD waits for a holder on another node. Nomad tries ADD three times.
 const HOLDER_WAIT: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_millis(200);
 /// How long an ADD that has a note waits to hear whether its claim still stands.
-const NEWS_WAIT: Duration = Duration::from_secs(1);
-/// Beyond this, something answers for every address.
+const SETTLE_WAIT: Duration = Duration::from_secs(1);
+/// With more addresses in use than this, some device is taken to answer for every address.
 const MAX_IN_USE: usize = 1024;
 
 pub fn current_lease(node: &Node, key: &Key) -> Result<Option<Record>> {
@@ -59,11 +60,11 @@ impl Claimant<'_> {
     }
 
     /// Lets the daemon erase the note if its address has moved. Without an answer the note stands.
-    pub fn await_news(&self) {
-        drop(self.ask::<()>(Request::Settle, NEWS_WAIT));
+    pub fn await_settling(&self) {
+        drop(self.ask::<()>(Request::Settle, SETTLE_WAIT));
     }
 
-    /// The attachment's claims, whose addresses were silent just now.
+    /// Returns the noted claims, or else wins new ones. No device answered a probe for their addresses.
     pub fn obtain(&self, link: &Link, noted: &Note) -> Result<Note> {
         if !may_resume(self.definition, noted, &self.spec.requested) {
             return self.claim(link, InUse::new());
@@ -77,7 +78,7 @@ impl Claimant<'_> {
         })
     }
 
-    /// The call's request, or else the addresses of a lease that has lost its note.
+    /// The call's requested addresses, and after them those of a lease that has lost its note.
     fn requested(&self) -> Result<Vec<IpAddr>> {
         let leased =
             current_lease(self.node, &self.call.key)?.map(|record| record.addresses()).unwrap_or_default();
@@ -95,11 +96,12 @@ impl Claimant<'_> {
                 )));
             }
             let (attachment, requested) = (self.call.key.clone(), requested.clone());
-            match self
-                .ask::<Offer>(Request::Offer { attachment, requested, in_use: in_use.clone() }, TIME_LIMIT)?
-            {
+            let request = Request::Offer { attachment, requested, in_use: in_use.clone() };
+            match self.ask::<Offer>(request, TIME_LIMIT)? {
                 Ok(mut offers) => {
-                    offers.retain(|offer| !won.keys().any(|own| offer.iter().any(|new| is_akin(*own, new))));
+                    offers.retain(|offer| {
+                        !won.keys().any(|own| offer.iter().any(|new| is_same_family(*own, new)))
+                    });
                     self.try_offers(link, offers, &mut in_use, &mut won)?;
                 }
                 Err(refusal) if refusal.outlook == Outlook::Wait && self.started.elapsed() < HOLDER_WAIT => {
@@ -115,7 +117,7 @@ impl Claimant<'_> {
         Ok(won)
     }
 
-    /// Probes the candidates, and claims a silent one of each offer unless somebody else comes first.
+    /// Probes the candidates, and claims one silent address from each offer unless another ADD comes first.
     fn try_offers(
         &self,
         link: &Link,
@@ -184,7 +186,8 @@ impl Claimant<'_> {
         Ok(Ok(()))
     }
 
-    /// The daemon holds each such lock for a moment. A longer wait could meet an ADD that waits for ours.
+    /// Locks another attachment's notes. The wait outlasts the daemon, which holds the lock for a moment.
+    /// A longer wait could deadlock with an ADD that waits for this call's lock.
     fn lock_briefly(&self, key: &Key) -> Result<Option<ScopeLock>> {
         let deadline = Instant::now() + PAUSE;
         loop {
@@ -196,6 +199,6 @@ impl Claimant<'_> {
     }
 }
 
-fn is_akin(address: IpAddr, candidate: &Candidate) -> bool {
+fn is_same_family(address: IpAddr, candidate: &Candidate) -> bool {
     address.is_ipv4() == candidate.change.address.is_ipv4()
 }

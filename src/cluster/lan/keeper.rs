@@ -17,7 +17,7 @@ use std::net::IpAddr;
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-/// The plugin has given up by then.
+/// How long an offer may go on asking Nomad. The plugin has given up after this time.
 const OFFER_LIMIT: Duration = Duration::from_secs(7);
 
 /// What the threads of one pool share.
@@ -55,7 +55,8 @@ impl Keeper {
         Ok(self.node_id.get_or_init(|| id))
     }
 
-    /// The definition on disk tells the plugin the pool's kind, and a restarted daemon to follow it.
+    /// Saves the definition. The file tells the plugin the pool's kind, and a restarted daemon to follow
+    /// the pool.
     pub fn remember(&self, definition: &Definition) -> Result<()> {
         let _alone = self.saving.lock();
         if self.disk.definition()?.as_ref() != Some(definition) {
@@ -91,7 +92,7 @@ impl Keeper {
         Ok(offer::offer(&definition, &claims, &asker, &Inquiry { keeper: self, node, deadline }))
     }
 
-    /// The position of the first change that wins.
+    /// Tries the changes in turn, and returns the position of the first that wins.
     pub fn claim(&self, changes: &[Change]) -> Result<Option<usize>> {
         for (position, change) in changes.iter().enumerate() {
             if apply(self.ledger.request(), change)? {

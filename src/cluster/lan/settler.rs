@@ -34,9 +34,9 @@ pub struct Figures {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Sight {
     Leased,
-    /// Some sandbox has it, or a record that cannot be used may.
+    /// Some sandbox has the address, or a record that cannot be used may own it.
     Held,
-    /// A sandbox out of sight may have it.
+    /// A sandbox that cannot be inspected may have the address.
     Blind,
     Absent,
 }
@@ -182,7 +182,8 @@ impl<'a> Settler<'a> {
         });
     }
 
-    /// The lease goes whole, so the attachment's address of the other family is released next.
+    /// Gives up an address that has moved to the claim `later`. The whole lease is freed, so the next turn
+    /// releases the attachment's address of the other family.
     fn give_up(&mut self, lock: &ScopeLock, case: &Case, sight: Sight, later: &Claim) -> Result<()> {
         let moved =
             format!("{} of the LAN pool {} has moved, and is {later}", case.address, self.keeper.pool());

@@ -19,8 +19,8 @@ use std::time::Duration;
 /// How many leases or blocks a refusal names.
 const NAMED: usize = 5;
 
-/// Seven digits keep the tunnel's name within 15 characters. It follows from the name alone, so
-/// that a pool which a restore lost can be created again as it was.
+/// A pool's VXLAN ID. Seven digits keep the tunnel's name within 15 characters. The ID follows from the
+/// pool's name alone, so that a pool which a restore lost can be created again as it was.
 pub fn vni_for(name: &str) -> u32 {
     let [a, b, c, d, ..] = digest(name);
     1_000_000 + u32::from_be_bytes([a, b, c, d]) % 9_000_000
@@ -62,7 +62,7 @@ pub fn create(nomad: &Nomad, new: &Kind) -> Result<bool> {
 #[derive(Clone, Debug)]
 pub struct Taken {
     pub block: Block,
-    /// Else what is wrong with it.
+    /// `Err` says why the claim is missing or cannot be used.
     pub claim: std::result::Result<Claim, String>,
     /// The claim's modify index, if there is a claim.
     pub index: Option<u64>,
@@ -76,7 +76,7 @@ pub fn taken_blocks(listing: &Listing) -> Vec<Block> {
     BTreeSet::from_iter(blocks).into_iter().collect()
 }
 
-/// One request for each block.
+/// Makes one request for each block.
 pub fn read_blocks(registry: &Registry, listing: &Listing, blocks: &[Block]) -> Result<Vec<Taken>> {
     let routes = listing.latest_routes();
     let read = |&block: &Block| {
@@ -122,8 +122,8 @@ pub fn release(registry: &Registry, listing: &Listing, taken: &Taken) -> Result<
     }
 }
 
-/// For how long Nomad is known not to have known each absent owner. Nomad keeps no such time, so
-/// the first call that misses an owner notes it, and the owner's daemon removes the note.
+/// The blocks whose owner Nomad does not know, each with how long that has lasted. Nomad keeps no such
+/// time, so the first call that misses an owner writes a note, and the owner's daemon removes the note.
 pub fn absences(registry: &Registry, listing: &Listing) -> Result<Vec<(Taken, Duration)>> {
     let (taken, now) = (read_blocks(registry, listing, &taken_blocks(listing))?, store::now());
     let nodes = registry.nomad.nodes()?;
@@ -172,7 +172,7 @@ pub fn delete(registry: &Registry) -> Result<()> {
     entries.try_for_each(|(entry, index)| registry.apply(&Change::Delete { entry, index }).map(drop))
 }
 
-/// Gives up this node's blocks: on its disk, then in its kernel, and last in Nomad. Returns them.
+/// Gives up this node's blocks: on its disk, then in its kernel, and last in Nomad. Returns the blocks.
 pub fn leave(node: &Node, registry: Registry) -> Result<Vec<String>> {
     let (pool, folder) = (registry.pool.clone(), node.store.pool_folder(&registry.pool));
     let not_in =

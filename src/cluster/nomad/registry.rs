@@ -6,6 +6,7 @@ use crate::cluster::record::{self, Definition, Entry, Kind, Listing, PREFIX, Unr
 use crate::cluster::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use std::collections::BTreeMap;
 
 /// A value, or why it cannot be used, with its modify index.
 pub type Read<T> = (u64, std::result::Result<T, Unreadable>);
@@ -46,7 +47,7 @@ impl Registry {
     /// Every pool that has a definition, by name.
     pub fn list_all(nomad: &Nomad) -> Result<Vec<(Self, Listing)>> {
         let (index, variables) = needing("list", PREFIX, nomad.variables(PREFIX, None))?;
-        let mut pools = std::collections::BTreeMap::<String, Vec<_>>::new();
+        let mut pools = BTreeMap::<String, Vec<_>>::new();
         for found in variables {
             let name =
                 found.path.strip_prefix(PREFIX).and_then(|rest| rest.split('/').next()).unwrap_or_default();
@@ -111,7 +112,7 @@ impl Registry {
         }
     }
 
-    /// The definition of the pool that `listing` shows. A list without it is partial.
+    /// Reads the pool's definition. Fails if `listing` leaves the definition out, since it is then partial.
     pub fn kind(&self, listing: &Listing) -> Result<Kind> {
         let pool = &self.pool;
         match (self.find_kind()?, listing.index_of(Entry::Definition)) {

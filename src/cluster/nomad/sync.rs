@@ -52,7 +52,8 @@ impl Session {
         Ok(definition)
     }
 
-    /// `prepare` turns the saved state, if any, into the one to decide on, and says how many blocks it wants.
+    /// Takes steps until none is left. Before each, `prepare` turns the saved state, if any, into the state
+    /// to decide on, and says how many blocks the node wants.
     pub fn settle(
         &mut self,
         node: &Node,
@@ -60,7 +61,7 @@ impl Session {
         mut prepare: impl FnMut(Option<State>, Definition) -> Result<(State, usize)>,
     ) -> Result<Settled> {
         let pool = self.registry.pool.clone();
-        let (mut last, mut repeats) = (Step::Rest, 0);
+        let (mut last, mut repeats) = (Step::Done, 0);
         loop {
             let definition = self.definition(&listing)?;
             let lock = node.store.pool_folder(&pool).lock_state()?;
@@ -94,7 +95,7 @@ impl Session {
             let is_outdated = match &step {
                 Step::Read(block) => self.read_claim(*block)? != listing.index_of(Entry::Claim(*block)),
                 Step::Change(change) => self.ask().apply(change).map(|_| true)?,
-                Step::Exhausted | Step::Rest => {
+                Step::Exhausted | Step::Done => {
                     return Ok(Settled {
                         is_exhausted: step == Step::Exhausted,
                         problems: self.problems(&listing),
@@ -108,7 +109,7 @@ impl Session {
         }
     }
 
-    /// Returns its modify index.
+    /// Reads and remembers the block's claim, and returns the claim's modify index.
     fn read_claim(&mut self, block: Block) -> Result<Option<u64>> {
         let read = self.ask().read(Entry::Claim(block))?;
         let index = read.as_ref().map(|(index, _)| *index);
@@ -133,7 +134,7 @@ pub fn describe_strays(listing: &Listing) -> Option<String> {
     ))
 }
 
-/// For `allocnet history`.
+/// Logs the blocks that the node has gained or lost, for `allocnet history`.
 pub fn log_changes(node: &Node, before: Option<&Membership>, after: &Membership) {
     let definition = &after.definition;
     let log = |kind, block: &Block, what: &str| {

@@ -13,9 +13,9 @@ pub struct Probe {
     pub underlay: IpAddr,
     pub is_tunnelled: bool,
     pub underlay_answers: bool,
-    /// Its address in the pool.
+    /// The peer answered at its address in the pool.
     pub pool_answers: bool,
-    /// The same, with a packet of the pool's MTU.
+    /// The peer answered a packet of the pool's MTU at that address.
     pub full_size_answers: bool,
 }
 

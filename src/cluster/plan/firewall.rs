@@ -14,8 +14,8 @@ pub fn table_name(definition: &Definition) -> String {
     format!("{POOL_TABLE_PREFIX}{}", definition.name)
 }
 
-/// `uplink` is the underlay's interface, and `host_addresses` are the host's own in the pool. Every packet meets
-/// the filter rules, so they and their steps are in the order that lets a member's packet leave soonest.
+/// `uplink` is the underlay's interface, and `host_addresses` are the host's own addresses in the pool.
+/// Every packet meets the filter rules, so rules and steps are ordered to let a member's packet out soonest.
 pub fn table(state: &State, uplink: &str, host_addresses: &[IpAddr]) -> WholeTable {
     use Side::{Destination, Source};
     use Step::*;

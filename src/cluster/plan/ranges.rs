@@ -3,6 +3,7 @@
 use super::state::Membership;
 use crate::model::{Family, Ipam, Mtu, Range, RangeSet, Route, Spec, listed};
 use ipnetwork::IpNetwork;
+use std::net::IpAddr;
 
 fn range(block: IpNetwork) -> Option<Range> {
     Range::new(block, None, None, None).ok()
@@ -49,8 +50,7 @@ pub fn complete(spec: &mut Spec, membership: &Membership, mtu: u32) -> Result<()
             let ranges = listed(&pool.sets);
             return Err(format!("the requested address {address} is none of this node's ({ranges})"));
         }
-        let is_rival =
-            |other: &&std::net::IpAddr| *other != address && Family::of(**other) == Family::of(*address);
+        let is_rival = |other: &&IpAddr| *other != address && Family::of(**other) == Family::of(*address);
         if let Some(other) = pool.requested[..position].iter().find(is_rival) {
             return Err(format!(
                 "{other} and {address} are requested, and the pool gives one of each family"

@@ -31,8 +31,8 @@ pub struct Paths {
     pub neighbours: BTreeMap<IpAddr, Mac>,
     /// The underlay address behind each of those MACs.
     pub remotes: BTreeMap<[u8; 6], IpAddr>,
-    /// The host's own addresses in the pool: the first of one of its blocks, in each family. With
-    /// them as its source, replies come back the way that the host's packets went.
+    /// The host's own addresses in the pool: the first address of its oldest block, in each family. With
+    /// these as the source, replies come back the way that the host's packets went.
     pub addresses: Vec<IpAddr>,
 }
 
@@ -44,12 +44,12 @@ pub fn mtu(definition: &Definition, underlay: IpAddr, uplink_mtu: u32) -> u32 {
     uplink_mtu.min(65535).saturating_sub(overhead)
 }
 
-/// Every node can work out every other's, so none is published.
+/// The MAC of a node's tunnel. Every node can compute its peers' MACs, so none is published.
 pub fn tunnel_mac(definition: &Definition, underlay: IpAddr) -> Mac {
     Mac::from_digest(digest(&format!("{} {} {underlay}", definition.vni, definition.port)))
 }
 
-/// No host has this address. A permanent neighbour entry turns it into the MAC.
+/// The next hop for a peer. No tunnel has this address: a permanent neighbour entry maps it to the MAC.
 fn tunnel_gateway(family: Family, underlay: IpAddr, Mac([a, b, c, d, e, f]): Mac) -> IpAddr {
     match (family, underlay) {
         (Family::V4, IpAddr::V4(_)) => underlay,

@@ -17,7 +17,7 @@ pub struct Underlay {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Held {
     pub claim: Claim,
-    /// The last boot in which this host had the claim's address. A clone of the disk has another.
+    /// The last boot in which this host had the claim's address. A clone of the disk runs in another boot.
     pub boot: String,
 }
 

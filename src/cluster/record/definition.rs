@@ -5,6 +5,7 @@ use super::reserved::{check_unreserved, overlap};
 use crate::model::{Family, from_number, listed, subnet_of, to_number};
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 
 /// A block goes by its first IPv4 address.
@@ -88,8 +89,8 @@ pub enum Transport {
     Vxlan,
 }
 
-impl std::fmt::Display for Transport {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&format!("{self:?}").to_lowercase())
     }
 }

@@ -119,12 +119,12 @@ impl Holder {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
-    /// Above that of the claim which it replaced, and at least the time in milliseconds since 1970.
+    /// Higher than the replaced claim's generation, and at least the time in milliseconds since 1970.
     /// It tells a later claim from an earlier one that a restore of the servers brought back.
     pub generation: u64,
-    /// Nothing for a container that Nomad does not know.
+    /// `None` for a container that Nomad does not know.
     pub name: Option<Name>,
-    /// Nothing while a sticky address is only kept for its name.
+    /// `None` while a sticky address is only kept for its name.
     pub holder: Option<Holder>,
 }
 
@@ -174,6 +174,6 @@ pub struct Change {
     pub address: IpAddr,
     /// Zero stands for the absence of a claim.
     pub index: u64,
-    /// Nothing deletes it.
+    /// `None` deletes the claim.
     pub claim: Option<Claim>,
 }

@@ -81,7 +81,7 @@ impl Entry {
 /// A pool's variables at one moment, as far as the token may see them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Listing {
-    /// What a blocking query waits to pass.
+    /// Nomad's index for this list. The next blocking query waits for a higher one.
     pub index: u64,
     /// Each with its modify index, which a change to it must name.
     pub entries: BTreeMap<Entry, u64>,

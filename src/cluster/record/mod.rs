@@ -47,7 +47,7 @@ pub struct Route {
 }
 
 impl Route {
-    /// The release of this route. It ends no later claim's.
+    /// The route that marks this one as released. A later claim's route still outranks it.
     pub fn released(self) -> Self {
         Self { generation: self.generation.saturating_add(1), endpoint: None }
     }

@@ -16,8 +16,8 @@ const MAX_CANDIDATES: usize = 3;
 /// The key under which failed requests about nodes back off.
 const NODES: &str = "nodes";
 
-/// A search that found no evidence. It stands in for the next ones for a while, because Nomad's
-/// servers go through all their nodes to answer it.
+/// A search that found no evidence. Its result is reused for a while, because Nomad's servers go
+/// through all their nodes to answer each search.
 pub struct Doubt {
     why: String,
     until: Instant,
@@ -47,7 +47,7 @@ impl Inquirer {
     fn find_evidence(&mut self, missing: &str, region: Option<&str>) -> anyhow::Result<bool> {
         let node = Node::open()?;
         for id in self.other_local_allocs(&node, missing)? {
-            // An alloc that has ended shows nothing: a cluster that this host has left knows those.
+            // An alloc that has ended is no evidence: a cluster that this host has left still knows it.
             let answer = self.alloc(&id, region);
             if answer.is_ok_and(|alloc| {
                 alloc.is_some_and(|alloc| matches!(alloc.says(), NomadSays::Active { .. }))

@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 
 /// After this many failures in a row, the fault is taken to be Nomad's and not the allocs'.
 const STREAK: u32 = 3;
-/// Longer than any wait, so that only the failures of allocs which are no longer asked about go.
+/// How long a failure is remembered after its wait. This is longer than any wait, so a failure is
+/// forgotten only once its alloc is no longer asked about.
 const MEMORY: Duration = Duration::from_secs(3600);
 
 /// A failure, which stands in for the answer until the wait is over.
@@ -31,7 +32,7 @@ pub struct Inquirer {
     streak: u32,
     /// By region.
     doubts: HashMap<Option<String>, Doubt>,
-    /// Learnt from an alloc, which needs no `agent:read` and is right behind a load balancer too.
+    /// This node's ID. Learning it from an alloc needs no `agent:read`, and works behind a load balancer.
     pub node_id: Option<String>,
 }
 

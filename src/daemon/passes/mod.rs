@@ -51,7 +51,7 @@ pub struct Passes {
     watchlist: Watchlist,
     /// The last pass found an alloc with no process that Nomad holds to be active.
     nomad_lags: bool,
-    /// Until then, such an alloc is asked about after each [`MIN_PAUSE`].
+    /// Until this time, Nomad is asked about such an alloc after each [`MIN_PAUSE`].
     retry_until: Instant,
     /// The node before the last full pass, if that pass had nothing to do or to report.
     snapshot: Option<Snapshot>,

@@ -21,11 +21,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-/// The wait for a turn that finishes what the last one left. It doubles until the watcher is sooner.
+/// The wait before a turn that finishes what the last turn left. It doubles up to [`LAST_RETRY`].
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(32);
 
-/// Starts a turn. A caller is answered after it.
+/// A message that starts a turn. Its caller, if any, is answered after the turn.
 type Wake = Option<Caller>;
 
 #[derive(Clone)]

@@ -14,7 +14,7 @@ use crate::cluster::keeper::Keeper;
 use crate::cluster::nomad::Registry;
 use crate::cluster::record::Listing;
 use crate::cni::parse_pool_name;
-use crate::model::EventKind;
+use crate::model::{Event, EventKind};
 use crate::store::Store;
 use lan::LanPools;
 use serde_json::json;
@@ -47,7 +47,7 @@ struct Pools {
 pub fn serve(board: Arc<Board>, nomad: Nomad) -> ! {
     let store = Store::from_environment();
     let listener = socket::listen(&store);
-    // A state that is torn or unreadable gets a keeper too, which rebuilds or reports it.
+    // A pool whose state is torn or unreadable gets a keeper too, which rebuilds or reports the state.
     let has_left = |name: &String| matches!(disk::membership(&store, name), Ok(Some(saved)) if !saved.joined);
     let saved = store.pool_names().unwrap_or_default().into_iter().filter(|name| !has_left(name));
     let (lan, lan_names) = (LanPools::new(&board, &nomad), store.lan_pool_names().unwrap_or_default());
@@ -124,7 +124,7 @@ fn keep(board: &Board, lan: &LanPools, registry: Registry, messages: &Receiver<M
         Ok(keeper) => keeper,
         Err(error) => return board.post(&source, vec![problem(error.to_string())]),
     };
-    // Only a plugin call named it, perhaps by mistake, and the node could not join.
+    // The keeper ends if only a plugin call named the pool, perhaps by mistake, and the node could not join.
     let is_given_up = |keeper: &Keeper| {
         !board.settings.pools.contains(&name)
             && !keeper.node.store.pool_folder(&name).state_path().exists()
@@ -157,14 +157,7 @@ fn keep(board: &Board, lan: &LanPools, registry: Registry, messages: &Receiver<M
         }
         keeper.turn(listed, callers.iter().map(|(_, count)| *count).max());
         let problems = keeper.problems();
-        for event in keeper.node.take_events() {
-            let line = match event.kind {
-                EventKind::Repaired => Line::info("repaired", event.reason),
-                EventKind::Warned => Line::warning("pool_block", event.reason),
-                _ => Line::info("pool_block", event.reason),
-            };
-            line.with(json!({ "pool": name })).write();
-        }
+        keeper.node.take_events().into_iter().for_each(|event| log_event(&name, event));
         board.post(&source, problems.iter().cloned().map(problem).collect());
         board.state().metrics.nomad_requests += keeper.figures.requests - requests;
         requests = keeper.figures.requests;
@@ -180,4 +173,13 @@ fn keep(board: &Board, lan: &LanPools, registry: Registry, messages: &Receiver<M
     }
     board.post(&source, Vec::new());
     board.state().metrics.cluster_pools.remove(&name);
+}
+
+fn log_event(pool: &str, event: Event) {
+    let line = match event.kind {
+        EventKind::Repaired => Line::info("repaired", event.reason),
+        EventKind::Warned => Line::warning("pool_block", event.reason),
+        _ => Line::info("pool_block", event.reason),
+    };
+    line.with(json!({ "pool": pool })).write();
 }

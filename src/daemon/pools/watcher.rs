@@ -20,7 +20,7 @@ pub fn watch(board: &Board, registry: &Registry, tell: impl Fn(cluster::Result<L
         if let Err(Error::Nomad(error)) = &listed {
             board.count_error("nomad", error);
         }
-        // After a restore the index may be lower than before, so the last answer's is taken as it is.
+        // After a restore the index may be lower than before, so the latest answer's index always counts.
         index = listed.as_ref().ok().map(|listing| listing.index);
         if !tell(listed) {
             return;

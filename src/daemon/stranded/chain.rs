@@ -16,7 +16,7 @@ use std::process::Command;
 /// Nomad's default `cni_path`.
 const USUAL_FOLDERS: &str = "/opt/cni/bin:/usr/libexec/cni";
 
-/// Where the plugins are, which the cache does not say.
+/// The folders in which to look for the plugins. The cache does not record them.
 fn search_path(store: &Store) -> Result<String> {
     Ok(match (std::env::var("CNI_PATH").ok().filter(|path| !path.is_empty()), store.installation()?) {
         (Some(path), _) => path,
@@ -25,8 +25,8 @@ fn search_path(store: &Store) -> Result<String> {
     })
 }
 
-/// Whether the runtime has brought the network's config in this boot. The guard's keys count for all
-/// its allocs, so a cached config, which may be older, must then not put its own in their place.
+/// Whether the runtime has passed the network's config in this boot. If so, a cached config, which may
+/// be older, must not replace the guard's keys, since they apply to all the network's allocs.
 fn has_current_config(network: &str) -> Result<bool> {
     let node = Node::open()?;
     let cached = libcni::entries(node.boot_time, |name| name.starts_with(network))?;

@@ -153,7 +153,7 @@ impl Watch {
         }
     }
 
-    /// False if the alloc had a Docker sandbox, and that is gone.
+    /// Excuses the alloc and returns true, unless it had a Docker sandbox that is now gone.
     fn excuse_by_sandbox(&mut self, alloc: &Cached) -> bool {
         match alloc.docker_sandbox() {
             Some(path) if !Sandbox::is_mounted_at(path) => return false,

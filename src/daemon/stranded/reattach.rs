@@ -20,15 +20,15 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// The allocs whose chain was begun and not finished. They may have an interface without its ports, so
-/// a daemon that was killed in between could not tell them from healthy ones.
+/// The note that lists the allocs whose chain was begun and not finished. They may have an interface but
+/// no ports, and without the note a restarted daemon could not tell them from healthy allocs.
 const BEGUN_NOTE: &str = "reattach";
 /// The first wait after an answer that was missing or not good enough.
 const QUESTION_RETRY: Duration = Duration::from_millis(500);
 /// The first wait after a chain that failed.
 const CHAIN_RETRY: Duration = Duration::from_secs(5);
 
-/// The sandbox in which a chain was begun. It is finished in no other.
+/// The sandbox in which a chain was begun. The chain is finished in no other sandbox.
 #[derive(Deserialize, Serialize)]
 struct Begun {
     boot: String,
@@ -64,7 +64,8 @@ impl Reattacher {
         })
     }
 
-    /// Only the `allocs` of a full look include those that have ended.
+    /// Forgets every alloc that is not in `allocs`. Ended allocs are listed, and so forgotten, only in a
+    /// full look.
     pub fn forget_all_but(&mut self, allocs: &[Cached], is_full_look: bool) {
         let is_listed = |id: &String| allocs.iter().any(|alloc| alloc.id == *id);
         self.ended.retain(|id| !is_full_look || is_listed(id));
@@ -164,7 +165,8 @@ impl Reattacher {
         })
     }
 
-    /// The inquirer's long waits after an outage would outlast the cure: after a reboot, Nomad starts last.
+    /// Asks Nomad directly. Nomad starts last after a reboot, and the inquirer's long waits after that
+    /// outage would delay the cure.
     fn ask(&self, alloc: &Cached) -> agents::Result<Option<Alloc>> {
         self.board.state().metrics.nomad_requests += 1;
         self.nomad

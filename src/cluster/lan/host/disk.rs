@@ -68,7 +68,7 @@ impl Disk {
         Ok(self.read(&self.0.note_path(key))?.unwrap_or_default())
     }
 
-    /// An unreadable note comes empty, so that it does not stop the work on the others.
+    /// An unreadable note is returned as empty, so that it does not stop the work on the others.
     pub fn notes(&self) -> Result<BTreeMap<Key, Note>> {
         Ok(self.0.keys()?.into_iter().map(|key| (key.clone(), self.note(&key).unwrap_or_default())).collect())
     }

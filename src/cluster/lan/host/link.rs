@@ -21,7 +21,7 @@ pub struct Link<'a> {
     prober: Prober,
 }
 
-fn unsent(error: kernel::Error) -> Error {
+fn probe_failed(error: kernel::Error) -> Error {
     Error::TryAgain(format!(
         "no LAN address is used without a probe, and allocnet {error}; see that the interface is up and connected"
     ))
@@ -68,13 +68,13 @@ impl<'a> Link<'a> {
     /// `scope` is that of the attachment's lease.
     pub fn open(node: &'a Node, key: &'a Key, scope: &'a str, sandbox: Option<&Sandbox>) -> Result<Self> {
         let inner = sandbox.map(|sandbox| sandbox.net.device(key.ifname())).transpose()?.flatten();
-        let prober = Prober::open(&host_interface(node, scope, inner.as_ref())?).map_err(unsent)?;
+        let prober = Prober::open(&host_interface(node, scope, inner.as_ref())?).map_err(probe_failed)?;
         Ok(Self { node, key, scope, inner, prober })
     }
 
     /// The devices that answer for `addresses`, other than those with one of the `own` MACs.
     pub fn others(&self, addresses: &[IpAddr], own: &[Mac]) -> Result<BTreeMap<IpAddr, Mac>> {
-        self.prober.probe(&self.node.net, addresses, own, || ()).map_err(unsent)
+        self.prober.probe(&self.node.net, addresses, own, || ()).map_err(probe_failed)
     }
 
     /// Those of `addresses` that are in use, on the LAN or on this node, by anything but the attachment.
@@ -87,7 +87,7 @@ impl<'a> Link<'a> {
         };
         let asked: Vec<IpAddr> = addresses.iter().copied().filter(|address| !is_own(*address)).collect();
         let answers =
-            self.prober.probe(&node.net, &asked, &[], || _ = observer.namespaces()).map_err(unsent)?;
+            self.prober.probe(&node.net, &asked, &[], || _ = observer.namespaces()).map_err(probe_failed)?;
         let mut in_use = InUse::new();
         for address in asked {
             // The probe hears neither the host nor its other macvlan and ipvlan interfaces.

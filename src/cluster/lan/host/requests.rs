@@ -12,9 +12,9 @@ use std::net::IpAddr;
 pub enum Request {
     /// The reply is an [`Offer`].
     Offer { attachment: Key, requested: Vec<IpAddr>, in_use: InUse },
-    /// Try these in turn. The reply is the position of the one that won, if any did.
+    /// Try the changes in turn. The reply is the position of the change that won, if any did.
     Claim(Vec<Change>),
-    /// Bring the node's notes and claims in line now. The reply comes after that.
+    /// Bring the node's notes and claims in line now, and reply when done.
     Settle,
 }
 

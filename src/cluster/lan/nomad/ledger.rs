@@ -21,7 +21,7 @@ fn read_claim(registry: &Registry, address: IpAddr) -> Result<Option<Stored>> {
     Ok(registry.read(Entry::Address(address))?.map(|(index, claim)| Stored { index, claim }))
 }
 
-/// One request for each claim.
+/// Makes one request for each claim.
 pub fn read_claims(registry: &Registry, listing: &Listing) -> Result<Claims> {
     Ledger::new(registry.clone()).claims(listing)
 }
@@ -32,8 +32,8 @@ struct Known {
     claims: Claims,
 }
 
-/// Nomad lists variables without their values, so this remembers each until its index changes.
-/// Threads share it, and none holds its lock during a request.
+/// Nomad lists variables without their values, so the ledger remembers each value until its index
+/// changes. Threads share the ledger, and none holds its lock during a request.
 pub struct Ledger {
     pub registry: Registry,
     known: Mutex<Known>,
@@ -55,7 +55,7 @@ impl Ledger {
         &self.registry
     }
 
-    /// The requests since the last call of this.
+    /// Returns the count of requests, and resets it.
     pub fn take_requests(&self) -> u64 {
         self.requests.swap(0, Ordering::Relaxed)
     }
@@ -98,7 +98,7 @@ impl Ledger {
         Ok(claims)
     }
 
-    /// After a restore of the servers, an index may come again with another value.
+    /// Drops the remembered values. After a restore of the servers, an index may return with another value.
     pub fn forget(&self) {
         *self.known() = Known::default();
     }

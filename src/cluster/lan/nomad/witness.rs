@@ -34,7 +34,8 @@ pub fn standing_of(alloc: &Alloc) -> Standing {
     }
 }
 
-/// For an alloc that this cluster knew when it claimed its address, so that a 404 is beyond doubt.
+/// Asks Nomad about a claim's holder. This cluster knew the alloc when the claim was made, so a 404
+/// means that the alloc is over.
 pub fn standing(nomad: &Nomad, key: &Key) -> Standing {
     match find_alloc(nomad, key) {
         Ok(Some(alloc)) => standing_of(&alloc),

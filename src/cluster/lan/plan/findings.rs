@@ -6,7 +6,7 @@ use crate::model::{Key, Mac};
 use crate::plan::doctor::{Finding, is_nearly_full};
 use std::net::IpAddr;
 
-/// A lease on this node, against the claim on its address.
+/// Reports a lease on this node whose address has no claim, or is claimed for somebody else.
 pub fn unclaimed(
     pool: &str,
     node: &str,
@@ -41,7 +41,7 @@ pub fn conflict(pool: &str, key: &Key, address: IpAddr, mac: Mac) -> Finding {
     )
 }
 
-/// A claim that only its node, the operator or the next taker ends.
+/// Reports a claim whose alloc is over. It stays until its node, the operator or another ADD ends it.
 pub fn abandoned(pool: &str, address: IpAddr, claim: &Claim, standing: &Standing) -> Option<Finding> {
     let Standing::Over(status) = standing else { return None };
     let cause = format!("{address} of the LAN pool {pool} is {claim}, for which Nomad says {status}");

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-/// They are probed together, so a device or a lost race among them costs no second wait.
+/// An offer's candidates are probed together, so one that is in use or lost in a race costs no second wait.
 const MAX_CANDIDATES: usize = 8;
 
 /// What has become of a claim's holder. Each text follows the words "Nomad says".
@@ -23,14 +23,14 @@ pub enum Standing {
     Active(String),
 }
 
-/// Asked only where the answer can change the offer.
+/// What Nomad and this node know of holders and jobs. It is asked only where the answer can change the offer.
 pub trait Witness {
     fn standing(&self, address: IpAddr, holder: &Holder, is_alloc: bool) -> Standing;
     /// Whether Nomad itself says that it has no such job.
     fn is_job_gone(&self, name: &Name) -> bool;
 }
 
-/// The addresses that this ADD has found in use, each with what shows that.
+/// The addresses that this ADD has found in use, each with the evidence.
 pub type InUse = BTreeMap<IpAddr, String>;
 
 pub struct Asker<'a> {
@@ -112,8 +112,8 @@ impl<W: Witness> Search<'_, W> {
         within.filter_map(|(address, stored)| Some((*address, stored.claim.as_ref().ok()?)))
     }
 
-    /// A name has one address. It has an earlier claim too after it asked for another address, or
-    /// after two of its allocs started at once.
+    /// The name's latest claim, which gives its one address. A name has older claims too if it asked for
+    /// another address, or if two of its allocs started at once.
     fn latest_of(&self, name: Option<&Name>) -> Option<(IpAddr, &Claim)> {
         let named = self.readable().filter(|(_, claim)| name.is_some() && claim.name.as_ref() == name);
         named.max_by_key(|(_, claim)| claim.generation)
@@ -153,7 +153,7 @@ impl<W: Witness> Search<'_, W> {
         }
         match named {
             _ if !found.is_empty() => Ok(found),
-            // The alloc that this one replaces may be about to end.
+            // The alloc that the asker replaces may be about to end.
             Some(address) => self.candidate(address, true).map(|candidate| vec![candidate]),
             None => Err(lasting(format!(
                 "the LAN pool {pool} is full: of the {} addresses in {}, {} are claimed and the rest are in use by other \
@@ -242,7 +242,7 @@ impl<W: Witness> Search<'_, W> {
         let status = match standing.unwrap_or(Standing::Released) {
             Standing::Released => None,
             Standing::Over(status) => Some(status),
-            // Only its own node can see that it has no process left.
+            // Only the holder's own node can see that the holder has no process left.
             Standing::Stopping(status) if is_heir && self.is_local(claim) => Some(status),
             Standing::Stopping(status) | Standing::Active(status) => {
                 let (outlook, remedy) = match is_heir {

@@ -27,7 +27,7 @@ pub enum Step {
     Change(Change),
     /// The node needs a block, and none is free.
     Exhausted,
-    Rest,
+    Done,
 }
 
 /// A compare-and-set. An index of zero creates.
@@ -68,7 +68,7 @@ pub fn next(state: &mut State, situation: &Situation) -> Step {
         None if is_short(state, situation) => {
             claim_another(state, situation).map_or(Step::Exhausted, Step::Change)
         }
-        None => Step::Rest,
+        None => Step::Done,
     }
 }
 
@@ -92,7 +92,7 @@ fn claims_of_interest(
     claims.filter(|(block, _)| membership.held.contains_key(block) || may_be_own(block)).collect()
 }
 
-/// Takes up a claim of this node's, or notes that another's has replaced it.
+/// Takes up a claim of this node's, or notes that another node's claim has replaced this node's.
 fn take_in(state: &mut State, block: Block, claim: &Claim, boot: &str) {
     let membership = &mut state.membership;
     let is_own = claim.node == membership.node && claim.endpoint.address == membership.address();
@@ -137,7 +137,7 @@ fn restore_claims(state: &State, situation: &Situation, claims: &Claims) -> Opti
     })
 }
 
-/// Publishes the node's own routes, and then any that a restore lost. Those keep a newcomer from
+/// Publishes the node's own routes, and then any that a restore lost. The latter keep a newcomer from
 /// claiming the block of a node that is still cut off.
 fn publish(state: &State, listed: &BTreeMap<Block, Route>, claims: &Claims) -> Option<Change> {
     let missing = state.view.iter().filter(|(block, route)| listed.get(block) < Some(route));
@@ -151,8 +151,8 @@ fn publish(state: &State, listed: &BTreeMap<Block, Route>, claims: &Claims) -> O
     Some(Change::Publish(**block, **route))
 }
 
-/// Deletes released claims, the node's outdated routes, and notes of its absence. By now the
-/// record has every route of the view that this depends on.
+/// Deletes released claims, the node's outdated routes, and notes of its absence. This runs after
+/// [`publish`], so the record already has the routes that replace what is deleted.
 fn tidy(state: &State, listing: &Listing, claims: &Claims) -> Option<Change> {
     let membership = &state.membership;
     let is_own = |block: &Block| {
@@ -194,8 +194,8 @@ fn claim_another(state: &State, situation: &Situation) -> Option<Change> {
     Some(Change::Claim { block, claim: new_claim(state, block, situation.now), index: 0 })
 }
 
-/// An operator's release of the block whose latest claim or route is `latest`, in order. The
-/// release is published before the claim goes, or the owner would take it for a restore.
+/// The changes, in order, by which an operator releases the block whose latest claim or route is `latest`.
+/// The release is published first, or the owner would take the missing claim for the work of a restore.
 pub fn release(listing: &Listing, block: Block, latest: Route) -> Vec<Change> {
     let released = latest.endpoint.map_or(latest, |_| latest.released());
     let is_over = |entry: &Entry| match entry {

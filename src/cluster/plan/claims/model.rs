@@ -61,7 +61,7 @@ struct World {
     released: BTreeSet<(Block, u64)>,
     /// The claims in use that the last restores lost.
     lost: Vec<(Block, u64)>,
-    /// The releases that they lost, and that some node remembered.
+    /// The releases that the last restores lost, and that some node remembered.
     lost_releases: Vec<(Block, Route)>,
     claims_taken: usize,
 }

@@ -160,7 +160,7 @@ impl World {
         );
     }
 
-    /// Mostly a recent one.
+    /// A random alloc that is not over, or that its node still knows.
     fn some_alloc(&mut self) -> Option<Key> {
         let is_present =
             |(key, alloc): &(&Key, &Alloc)| alloc.status != Status::Over || self.nodes[alloc.node].knows(key);

@@ -1,4 +1,4 @@
-//! The plugin's and the daemon's steps, in the order in which `calls` and `keeper` take them.
+//! The plugin's and the daemon's steps, in the order in which `calls`, `claimant` and `settler` take them.
 
 use super::{Checked, Fault, Status, World, device, ensure};
 use crate::cluster::lan::plan::offer::{self, Asker, Candidate, InUse, Standing, Witness};
