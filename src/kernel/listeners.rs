@@ -72,10 +72,14 @@ impl NetlinkSerializable for Request {
 
 /// Reads `struct inet_diag_msg`. A wildcard IPv6 socket that takes IPv4 too counts twice.
 fn read(Request { family, protocol, .. }: Request, payload: &[u8]) -> Option<Vec<Listener>> {
-    let host_port = u16::from_be_bytes(array(payload, 4)?);
-    let address = ip(payload.get(8..family.pick(12, 24))?)?.to_canonical();
-    let inode = u32::from_ne_bytes(array(payload, 68)?);
-    let v6_only = Attributes::after(72, payload).array(INET_DIAG_SKV6ONLY) == Some([1]);
+    const IDIAG_SPORT_AT: usize = 4;
+    const IDIAG_SRC_AT: usize = 8;
+    const IDIAG_INODE_AT: usize = 68;
+    const HEADER: usize = 72;
+    let host_port = u16::from_be_bytes(array(payload, IDIAG_SPORT_AT)?);
+    let address = ip(payload.get(IDIAG_SRC_AT..IDIAG_SRC_AT + family.pick(4, 16))?)?.to_canonical();
+    let inode = u32::from_ne_bytes(array(payload, IDIAG_INODE_AT)?);
+    let v6_only = Attributes::after(HEADER, payload).array(INET_DIAG_SKV6ONLY) == Some([1]);
     let also_v4 = (address == Family::V6.unspecified() && !v6_only).then_some(Family::V4.unspecified());
     let listener = |host_ip| Listener { socket: Socket { protocol, host_ip, host_port }, inode };
     Some([address].into_iter().chain(also_v4).map(listener).collect())

@@ -50,6 +50,7 @@ impl Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// Turns a system error into an [`Error`] that names the failed step.
 pub trait Step<T> {
     fn step(self, describe: impl FnOnce() -> String) -> Result<T>;
 }

@@ -16,9 +16,11 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 
+/// The length of `struct nlmsghdr`.
 const HEADER: usize = 16;
 /// The kernel fills at most 32 KiB for one read of a dump.
 const RECEIVE_BUFFER: usize = 64 << 10;
+/// How many dumps [`Channel::dump_busy`] takes at most.
 const DISTURBED_DUMPS: usize = 3;
 
 #[derive(Debug)]
@@ -120,7 +122,8 @@ impl Channel {
         Ok((items, consistent))
     }
 
-    /// Hands each reply to `more` until that says no or the kernel is done.
+    /// Hands each reply to `more` until `more` returns false or the kernel is done. Returns whether
+    /// the table stood still, which matters only in a dump.
     fn exchange(
         &self,
         message: impl NetlinkSerializable,
@@ -156,7 +159,7 @@ impl Channel {
         Ok(())
     }
 
-    /// Makes room to send `bytes` at once, if we may. Returns how many there is room for.
+    /// Makes room to send `bytes` at once, if we may. Returns how many bytes there is room for.
     pub fn make_room(&self, bytes: usize) -> io::Result<usize> {
         let room = || Ok::<_, io::Error>(getsockopt(&self.socket, sockopt::SndBuf)?.saturating_sub(1024));
         if room()? < bytes && setsockopt(&self.socket, sockopt::SndBufForce, &bytes).is_err() {
@@ -203,7 +206,7 @@ fn status(reply: &NetlinkBuffer<&[u8]>) -> Option<io::Result<()>> {
 pub struct Attributes<'a>(pub &'a [u8]);
 
 impl<'a> Attributes<'a> {
-    /// Those that follow a fixed header of `length` bytes.
+    /// The attributes that follow a fixed header of `length` bytes.
     pub fn after(length: usize, payload: &'a [u8]) -> Self {
         Self(payload.get(length..).unwrap_or_default())
     }

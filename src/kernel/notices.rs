@@ -20,7 +20,7 @@ impl Notices {
         subscribe().step(|| "subscribe to the kernel's notices".into())
     }
 
-    /// Since the subscription. Lost notices count too.
+    /// Whether a notice has come since the subscription. Lost notices count too.
     pub fn any(&self) -> bool {
         let is_silent = |channel: &Channel| {
             let peeked = channel.receive(libc::MSG_DONTWAIT | libc::MSG_PEEK, |_| {});

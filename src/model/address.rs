@@ -128,6 +128,12 @@ impl Mac {
     pub fn from_digest([a, b, c, d, e, f, ..]: [u8; 32]) -> Self {
         Self([a & 0xfc | 0x02, b, c, d, e, f])
     }
+
+    /// The link-local address that Linux derives from this MAC (RFC 4291, appendix A).
+    pub fn link_local(self) -> Ipv6Addr {
+        let [a, b, c, d, e, f] = self.0;
+        Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f])
+    }
 }
 
 impl FromStr for Mac {

@@ -76,7 +76,7 @@ pub fn encloses(wide: IpNetwork, narrow: IpNetwork) -> bool {
     wide.prefix() <= narrow.prefix() && wide.contains(narrow.ip())
 }
 
-/// The three keys as one file has them.
+/// `addressGuard`, `guardAllow` and `egress`, as a network's config or the settings file has them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct GuardKeys {
@@ -164,7 +164,8 @@ pub struct Policy {
 
 impl Policy {
     /// The CIDRs of `guardAllow` that a workload may also name as its own in ARP and neighbour
-    /// discovery. A CIDR such as 0.0.0.0/0 is meant for routing, and must not give it the neighbours.
+    /// discovery. A CIDR such as 0.0.0.0/0 is meant for routing, and must not let the workload claim
+    /// its neighbours' addresses.
     pub fn claimable(&self) -> impl Iterator<Item = IpNetwork> {
         let is_wider = |cidr: IpNetwork| {
             cidr.prefix() == 0 || self.subnets.iter().any(|subnet| cidr != *subnet && encloses(cidr, *subnet))

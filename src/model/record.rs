@@ -100,7 +100,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// Nothing without an address. Each comes with the modification time of its claim.
+    /// Nothing if `claimed` is empty. Each address comes with the modification time of its claim.
     pub fn new(
         data_dir: &Path,
         scope: &str,
@@ -154,6 +154,7 @@ pub struct Link {
     pub routes: Vec<Route>,
     pub dns: Dns,
     pub delegate: Option<Delegate>,
+    /// See [`Lease::passive`].
     pub passive: bool,
 }
 
@@ -178,6 +179,7 @@ pub struct Ports {
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub behind_docker: BTreeSet<Socket>,
     pub localnet: Option<Localnet>,
+    /// See [`Lease::passive`].
     pub passive: bool,
 }
 
@@ -293,7 +295,7 @@ impl Record {
     }
 
     /// Whether the veth can be put back where it was. A rebuilt record knows no VLAN, and only a gateway
-    /// on the bridge itself shows that it had none.
+    /// on the bridge itself shows that the link had no VLAN.
     pub fn knows_its_bridge(&self) -> bool {
         self.active_link().is_some_and(|link| self.origin() != Origin::Rebuilt || link.spec.is_gateway)
     }

@@ -50,7 +50,7 @@ pub struct PoolSpec {
     pub sets: Vec<RangeSet>,
     /// The cluster pool of which the node's blocks become the `sets`.
     pub cluster_pool: Option<String>,
-    /// A key of the bridge that is set, and cannot be if the cluster pool is a LAN pool.
+    /// A bridge key that the config sets, and that is refused if the cluster pool is a LAN pool.
     pub unfit_for_lan: Option<&'static str>,
     pub requested: Vec<IpAddr>,
     pub routes: Vec<Route>,
@@ -74,7 +74,7 @@ impl PoolSpec {
 pub enum Mtu {
     #[default]
     Kernel,
-    /// That of the default route.
+    /// The MTU of the default route.
     Auto,
     Bytes(u32),
 }
@@ -145,7 +145,7 @@ pub enum IngressPolicy {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum FirewallBackend {
-    /// Also for a record from before this was noted.
+    /// The default, for records of releases that stored no back end.
     #[default]
     Iptables,
     /// firewalld if it runs.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 /// nft refuses to load a saved ruleset that has a longer comment.
-const MAX_COMMENT: usize = 128;
+pub(super) const MAX_COMMENT: usize = 128;
 
 /// One of allocnet's nftables tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,13 +27,14 @@ pub enum Set {
     Snat(Family),
     /// Targets of mappings with `masqAll`.
     MasqAll(Family),
-    /// Both kinds of target, each with its host ports. They tell a mapping from another program's DNAT.
+    /// The targets in `Snat` and `MasqAll`, each with its host ports. They tell a mapping from another
+    /// program's DNAT.
     Mapped(Family),
     /// Host veths of single attachments that have `route_localnet` on.
     Localnet,
     /// Host veths with `macspoofchk`.
     Pinned,
-    /// Those veths, each with its sandbox's MAC.
+    /// The veths in `Pinned`, each with its sandbox's MAC.
     Macs,
 }
 
@@ -104,7 +105,8 @@ impl Slot {
         Self { set: map(Family::of(socket.host_ip)), item: Item::Port(socket) }
     }
 
-    /// If this is a mapping: the same port on every address, which one on a single address overrides.
+    /// For a mapping, the slot of the same port on every address. A mapping on a single address
+    /// overrides that slot.
     pub fn on_every_address(&self) -> Option<Self> {
         let Item::Port(socket) = self.item else { return None };
         Some(Self::of_port(Socket { host_ip: Family::of(socket.host_ip).unspecified(), ..socket }))

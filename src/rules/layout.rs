@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub const TABLE_NAME: &str = "allocnet";
-/// Each cluster pool has a table of this name, followed by its own.
+/// Each cluster pool has a table, named with this prefix and the pool's name.
 pub const POOL_TABLE_PREFIX: &str = "allocnet_pool_";
 /// Raise this with any change to the chains, sets or fixed rules: it makes the next call rebuild.
 const LAYOUT: u32 = 3;
@@ -22,7 +22,8 @@ const MAPPED: &str = "mapped";
 /// The nat chains that run after iptables', for the ports that Docker has published too.
 const LATE_PREROUTING: &str = "late_prerouting";
 const LATE_OUTPUT: &str = "late_output";
-const GUARD: &str = "guard loopback services from ";
+/// How the comment of a rule in the chain `guard` starts. That chain has no part in `addressGuard`.
+const LOOPBACK_GUARD: &str = "guard loopback services from ";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {
@@ -97,7 +98,7 @@ pub enum Step {
     GoesElsewhereThan(String),
     /// The pair of input interface and source MAC is not in the set.
     MacNotIn(Set),
-    /// The set is that of a [`WholeTable`].
+    /// The source address is not in the set of this name, which belongs to a [`WholeTable`].
     SourceNotIn(&'static str),
     /// A VXLAN packet has this network identifier.
     HasVni(u32),
@@ -147,19 +148,21 @@ fn loopback_v4() -> IpNetwork {
     network(Ipv4Addr::new(127, 0, 0, 0), 8)
 }
 
+/// The rules that drop packets to or from 127/8, which `route_localnet` would let in by an interface.
 fn guards(from: &Step, name: &str) -> [Rule; 2] {
     [(Side::Destination, "to"), (Side::Source, "as")].map(|(side, word)| {
         let steps = [from.clone(), Step::Is(Family::V4), Step::Within(side, loopback_v4()), Step::Drop];
-        rule("guard", format!("{GUARD}{name} ({word} 127/8)"), steps)
+        rule("guard", format!("{LOOPBACK_GUARD}{name} ({word} 127/8)"), steps)
     })
 }
 
 /// The interface that a shared guard rule with this comment protects.
 pub fn guarded_interface(comment: &str) -> Option<&str> {
-    comment.strip_prefix(GUARD)?.split(' ').next()
+    comment.strip_prefix(LOOPBACK_GUARD)?.split(' ').next()
 }
 
-/// The rules that every table of this boot has. The first is the stamp.
+/// The rules that every table of this boot has. The first is the stamp, whose comment names the
+/// layout and the boot.
 pub fn fixed(table: Table, boot: &str) -> Vec<Rule> {
     use Side::{Destination, Source};
     use Step::*;

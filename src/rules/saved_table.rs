@@ -26,7 +26,7 @@ pub enum Test {
 #[derive(Clone, Debug, Default)]
 pub struct Rule<'a> {
     pub text: &'a str,
-    /// Each with whether it is negated.
+    /// Each test, and whether it is negated.
     tests: Vec<(Test, bool)>,
     pub target: &'a str,
     is_goto: bool,
@@ -90,7 +90,7 @@ impl<'a> Rule<'a> {
 #[derive(Clone, Debug, Default)]
 pub struct Packet<'a> {
     pub source: Option<IpAddr>,
-    /// It goes to one of these.
+    /// The packet goes to one of these addresses.
     pub destinations: &'a [IpAddr],
     pub input: Option<&'a str>,
     pub output: Option<&'a str>,
@@ -101,7 +101,7 @@ pub struct Packet<'a> {
 }
 
 impl Packet<'_> {
-    /// Nothing where the test may hold or not.
+    /// Nothing if too little is known of the packet or of the test.
     fn passes(&self, test: &Test) -> Option<bool> {
         let is_named = |name: &str, pattern: &str| {
             pattern.strip_suffix('+').map_or(name == pattern, |start| name.starts_with(start))
@@ -148,9 +148,9 @@ pub struct Table<'a> {
 /// The rules that may end a packet's way through a built-in chain.
 #[derive(Debug, Default)]
 pub struct Path<'a> {
-    /// Each with the position of the built-in chain's rule that leads to it.
+    /// Each rule with the position of the built-in chain's rule that leads to it.
     pub endings: Vec<(usize, &'a Rule<'a>)>,
-    /// No rule ends it for certain, and the chain's policy drops.
+    /// No rule ends the packet's way for certain, and the chain's policy drops.
     pub meets_drop_policy: bool,
 }
 

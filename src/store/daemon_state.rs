@@ -1,7 +1,6 @@
 //! Whether the daemon runs, and what it last noted. It holds `flock` on a file for all its life.
 
-use super::Store;
-use crate::store;
+use super::{Result, Store, files};
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io;
@@ -20,7 +19,7 @@ const CLAIM_PAUSE: Duration = Duration::from_millis(50);
 pub struct Note {
     /// The end of the last pass, in milliseconds since 1970.
     pub time: u64,
-    /// The same for the last pass without errors.
+    /// The end of the last pass without errors.
     pub last_good_pass: Option<u64>,
     pub boot: String,
     pub pid: u32,
@@ -38,7 +37,7 @@ pub fn is_running(store: &Store) -> bool {
     lock.is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
-pub fn last_note(store: &Store) -> store::Result<Option<Note>> {
+pub fn last_note(store: &Store) -> Result<Option<Note>> {
     store.note(NOTE)
 }
 
@@ -51,7 +50,7 @@ pub struct Instance {
 
 impl Instance {
     /// Nothing if another daemon runs.
-    pub fn claim(store: &Store) -> store::Result<Option<Self>> {
+    pub fn claim(store: &Store) -> Result<Option<Self>> {
         let path = store.root().join(LOCK);
         let claim = || -> io::Result<Option<Self>> {
             fs::create_dir_all(store.root())?;
@@ -65,10 +64,10 @@ impl Instance {
             }
             Ok(None)
         };
-        claim().map_err(|source| store::Error::Io { action: "lock", path: path.clone(), source })
+        claim().map_err(files::failed("lock", &path))
     }
 
-    pub fn save(&self, note: &Note) -> store::Result<()> {
+    pub fn save(&self, note: &Note) -> Result<()> {
         self.store.save_note(NOTE, note)
     }
 }

@@ -83,7 +83,7 @@ pub fn append(path: &Path, bytes: &[u8]) -> Result<File> {
     file.and_then(|mut file| file.write_all(bytes).map(|()| file)).map_err(failed("write", path))
 }
 
-/// Replaces `path` in one step, by way of `draft`. The caller's lock keeps the draft its own.
+/// Replaces `path` in one step, by way of `draft`. The caller's lock keeps other writers off the draft.
 pub fn replace(path: &Path, draft: &Path, bytes: &[u8], modified: Option<u64>) -> Result<()> {
     let write = || -> io::Result<()> {
         // A draft that a kill left after the exchange below may still be open in a reader.

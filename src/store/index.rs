@@ -10,7 +10,8 @@ use std::path::PathBuf;
 /// The link's text for an address that a namespace holds and no record explains.
 const NOBODY: &str = "unknown";
 
-/// Few enough for a call with a thousand ports, and enough for a thousand attachments.
+/// The number of files in the port index: few enough for a call with a thousand ports, and enough for
+/// a thousand attachments.
 const SHARDS: u16 = 64;
 
 fn by_shard(ports: &BTreeSet<u16>) -> BTreeMap<u16, Vec<u16>> {

@@ -12,6 +12,7 @@
 //! lan/NAME/                            a LAN pool: its definition, and a note of each attachment's claims
 //! events.jsonl, events.1.jsonl         the event log
 //! lock                                 one byte of it for each lock
+//! daemon.lock, daemon.sock             the running daemon's lock and socket
 //! ```
 //!
 //! Only `pools` and `lan` are synced: a power cut kills every sandbox, and every reader tolerates a torn file.

@@ -14,6 +14,7 @@ pub enum Stored {
     Missing,
     /// Empty or cut short, as a power cut leaves a file.
     Torn,
+    /// Written by a later release, in the format of this number.
     Newer(u64),
     Record(Box<Record>),
 }
@@ -46,7 +47,7 @@ struct HintedLease {
 const RECORDS: &str = "attachments";
 const HINTS: &str = "hints";
 /// Copies of the records that the kernel cannot give back whole: it knows no waiter for a port, and no
-/// rule after a flush. They are in memory, since they mean nothing after a reboot.
+/// rule after a flush. The copies are in memory, since they mean nothing after a reboot.
 const SPARES: &str = "/run/allocnet/spares";
 
 /// Notes of the records whose ports were withdrawn while the state's disk took no writes.

@@ -8,13 +8,13 @@ use std::net::{IpAddr, SocketAddr};
 /// The flows to forget.
 #[derive(Clone, Debug, Default)]
 pub struct Flows {
-    /// Those that one of these addresses started or answers.
+    /// Flows that one of these addresses started or answers.
     pub of: BTreeSet<IpAddr>,
-    /// Those sent to one of these host sockets that do not lead to its target.
+    /// Flows to one of these host sockets that do not lead to the socket's target.
     pub mapped: BTreeMap<Socket, Target>,
-    /// Those sent to one of these host sockets that still lead to its former target.
+    /// Flows to one of these host sockets that still lead to the socket's former target.
     pub unmapped: BTreeSet<(Socket, SocketAddr)>,
-    /// Those that one of these addresses started towards the outside of its subnet, without NAT.
+    /// Flows that one of these addresses started towards the outside of its subnet, without NAT.
     pub unmasqueraded: BTreeMap<IpAddr, IpNetwork>,
 }
 
@@ -60,6 +60,8 @@ impl Flows {
         self.unmasqueraded.extend(later.unmasqueraded);
     }
 
+    /// Whether `flow` is one of the flows to forget.
+    ///
     /// A mapping on every address covers the addresses in `local`, so that flows to the same port
     /// of other hosts are spared.
     pub(super) fn include(&self, flow: &Flow, local: &BTreeSet<IpAddr>) -> bool {
@@ -84,7 +86,8 @@ impl Flows {
         }
     }
 
-    /// An answered flow works as it is, such as one to the host itself.
+    /// Whether `flow` leaves its subnet without masquerading. An answered flow, such as one to the
+    /// host itself, works as it is and is spared.
     fn leaks(&self, flow: &Flow) -> bool {
         let leaves = |subnet: &IpNetwork| !subnet.contains(flow.reply_source.ip());
         !flow.is_answered

@@ -5,7 +5,7 @@ mod search;
 
 pub use flows::{Flows, Target};
 
-use super::netlink::{Attributes, Channel, attribute, nested, octets};
+use super::netlink::{Attributes, Channel, attribute, ip, nested, octets};
 use super::nft::Netfilter;
 use super::{Net, Result, Step, unless};
 use crate::model::Family;
@@ -84,9 +84,9 @@ fn encode_tuple(direction: u16, tuple: &Tuple) -> (DefaultNla, u32) {
     (nested(direction, &parts), flags)
 }
 
-/// It always carries a tuple. That is what makes a deletion safe on kernels from before filtered
-/// deletions: they ignore the filter, find the tuple incomplete and answer EINVAL. Only a deletion
-/// without any tuple would flush the table.
+/// The attributes of a request with this filter. They always include a tuple, which makes a deletion
+/// safe on kernels from before filtered deletions: those ignore the filter, find the tuple incomplete
+/// and answer EINVAL. Only a deletion without any tuple would flush the table.
 fn encode(filter: &Filter) -> Vec<DefaultNla> {
     let (original, original_flags) = encode_tuple(CTA_TUPLE_ORIG, &filter.original);
     let (reply, reply_flags) = encode_tuple(CTA_TUPLE_REPLY, &filter.reply);
@@ -106,7 +106,7 @@ fn read_tuple(family: Family, tuple: &[u8]) -> Option<(u8, SocketAddr, SocketAdd
     let [protocol, source_port, destination_port] =
         transport.pick([CTA_PROTO_NUM, CTA_PROTO_SRC_PORT, CTA_PROTO_DST_PORT]);
     let end = |address: &[u8], port: &[u8]| {
-        Some(SocketAddr::new(super::netlink::ip(address)?, port.try_into().map_or(0, u16::from_be_bytes)))
+        Some(SocketAddr::new(ip(address)?, port.try_into().map_or(0, u16::from_be_bytes)))
     };
     Some((*protocol.first()?, end(source, source_port)?, end(destination, destination_port)?))
 }

@@ -55,7 +55,7 @@ impl Tuple {
 pub struct Filter {
     pub original: Tuple,
     pub reply: Tuple,
-    /// Only flows whose destination NAT has changed.
+    /// Only flows whose destination was changed by NAT.
     pub dnatted: bool,
 }
 
@@ -90,8 +90,8 @@ impl Filter {
 /// The search in one address family.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Search {
-    /// Filters that together match the stale flows and no others, if there are such and they cost
-    /// less than the listing.
+    /// Filters that together match the stale flows and no others. Absent if no filters are so exact,
+    /// or if a deletion for each would cost more than the listing.
     pub deletions: Option<Vec<Filter>>,
     /// One filter that every stale flow passes.
     pub listing: Filter,

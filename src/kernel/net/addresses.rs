@@ -11,6 +11,10 @@ use nix::libc;
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use std::net::IpAddr;
 
+/// The length of `struct ifaddrmsg`, and the offset of its field `ifa_index`.
+const HEADER: usize = 8;
+const IFA_INDEX_AT: usize = 4;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
     pub device: u32,
@@ -24,10 +28,10 @@ pub struct Address {
 impl Address {
     fn read(payload: &[u8]) -> Option<Self> {
         let [_, prefix, flags, _] = array(payload, 0)?;
-        let attributes = Attributes::after(8, payload);
+        let attributes = Attributes::after(HEADER, payload);
         let ip = attributes.ip(libc::IFA_LOCAL).or(attributes.ip(libc::IFA_ADDRESS))?;
         Some(Self {
-            device: u32::from_ne_bytes(array(payload, 4)?),
+            device: u32::from_ne_bytes(array(payload, IFA_INDEX_AT)?),
             network: IpNetwork::new(ip, prefix).ok()?,
             is_link_local: matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local()),
             is_tentative: u32::from(flags) & libc::IFA_F_TENTATIVE != 0,
@@ -63,8 +67,8 @@ impl Net {
         Ok(addresses)
     }
 
-    /// The addresses in the namespace that ours knows by the number `namespace`. That reaches
-    /// even one with no path and no process.
+    /// The addresses in the namespace that ours knows by the number `namespace`. The number reaches
+    /// even a namespace with no path and no process.
     pub fn addresses_in(&self, namespace: i32) -> Result<Vec<Address>> {
         let mut request = AddressMessage::default();
         request.attributes.push(AddressAttribute::TargetNetNsId(namespace));
@@ -89,7 +93,7 @@ impl Net {
         Ok(addresses)
     }
 
-    /// Succeeds too if the interface has it already.
+    /// Succeeds too if the interface has the address already.
     pub fn add_address(&self, device: &Device, address: IpNetwork, detect_duplicates: bool) -> Result<()> {
         let mut request = message(device, address);
         match address {

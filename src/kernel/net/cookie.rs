@@ -1,5 +1,5 @@
 //! A number that tells a network namespace from every other of this boot. The namespace's inode
-//! number does not: the next namespace gets that of the last one to die.
+//! number does not: a new namespace gets the number of the last namespace to die.
 
 use crate::kernel::{Net, Result, Step, release};
 use crate::plan::doctor::host::old_kernel;
@@ -44,9 +44,9 @@ impl Net {
 }
 
 /// The cookie before Linux 5.14: the namespace's inode number, which no other live namespace has,
-/// and that of the kernel's own routing socket in it. The socket is born and dies with the namespace,
-/// and its number comes from a counter of 32 bits. So a live namespace's cookie never changes, and
-/// a dead one's returns only if both numbers do.
+/// and the inode number of the kernel's own routing socket in it. The socket is born and dies with the
+/// namespace, and its number comes from a counter of 32 bits. So a live namespace's cookie never changes,
+/// and a dead namespace's cookie is seen again only if both numbers are reused together.
 fn stand_in() -> io::Result<u64> {
     let namespace = fs::metadata("/proc/thread-self/ns/net")?.ino();
     for _ in 0..MAX_READS {

@@ -21,7 +21,7 @@ pub(super) fn checksum(bytes: &[u8]) -> u16 {
 }
 
 struct Pinger {
-    /// A raw socket, which this type can send on and receive from.
+    /// A raw ICMP socket. `UdpSocket` only lends it `send_to` and `recv`.
     socket: UdpSocket,
     family: Family,
     id: [u8; 4],
@@ -40,11 +40,12 @@ impl Pinger {
     fn send(&self, number: u32, address: IpAddr, size: u32) {
         const ICMP_ECHO: u8 = 8;
         const ICMPV6_ECHO_REQUEST: u8 = 128;
+        let ip_header = self.family.pick(20, 40);
         let mut packet =
             [[self.family.pick(ICMP_ECHO, ICMPV6_ECHO_REQUEST), 0, 0, 0], self.id, number.to_be_bytes()]
                 .concat();
-        packet.resize((size.max(SMALLEST_ECHO) - self.family.pick(20, 40)) as usize, 0);
-        // For IPv6 the kernel writes its own.
+        packet.resize((size.max(SMALLEST_ECHO) - ip_header) as usize, 0);
+        // For IPv6 the kernel writes its own checksum.
         let sum = checksum(&packet);
         packet[2..4].copy_from_slice(&sum.to_be_bytes());
         drop(self.socket.send_to(&packet, (address, 0)));

@@ -15,6 +15,11 @@ use rtnetlink::{LinkBridge, LinkBridgePort, LinkBridgeVlan, LinkMessageBuilder, 
 use std::ops::RangeInclusive;
 use std::os::fd::AsRawFd;
 
+/// The length of `struct ifinfomsg`, and the offsets of its fields `ifi_index` and `ifi_flags`.
+const HEADER: usize = 16;
+const IFI_INDEX_AT: usize = 4;
+const IFI_FLAGS_AT: usize = 8;
+const LOOPBACK_IFINDEX: u32 = 1;
 const IFLA_INET_CONF: u16 = 1;
 const IFLA_INET6_CONF: u16 = 2;
 const IPV4_DEVCONF_FORWARDING: usize = 1;
@@ -40,7 +45,7 @@ pub struct Device {
     pub mac: Mac,
     pub mtu: u32,
     pub is_up: bool,
-    /// It has carrier, and the kernel has acted on that.
+    /// It has carrier, and the kernel has acted on the carrier.
     pub is_running: bool,
     /// It does not count as running until [`Net::wake`], so a bridge passes none of its frames.
     pub is_dormant: bool,
@@ -57,7 +62,8 @@ pub struct Device {
     pub peer_namespace: Option<i32>,
     /// A bridge's default VLAN, if it filters VLANs.
     pub default_vlan: Option<u16>,
-    /// Four of its sysctls. Reading those in /proc gets slower with every namespace on the host.
+    /// This field and the next three are the interface's sysctls. They come over netlink, since
+    /// reading them in /proc gets slower with every namespace on the host.
     pub accepts_ra: bool,
     pub forwards_ipv4: bool,
     pub forwards_ipv6: bool,
@@ -66,10 +72,10 @@ pub struct Device {
 
 impl Device {
     fn read(payload: &[u8]) -> Option<Self> {
-        let flags = i32::from_ne_bytes(array(payload, 8)?);
+        let flags = i32::from_ne_bytes(array(payload, IFI_FLAGS_AT)?);
         let has = |flag: i32| flags & flag == flag;
         let [name, alias, mac, mtu, mode, bridge, peer, peer_namespace, info, families] =
-            Attributes::after(16, payload).pick([
+            Attributes::after(HEADER, payload).pick([
                 libc::IFLA_IFNAME,
                 libc::IFLA_IFALIAS,
                 libc::IFLA_ADDRESS,
@@ -101,7 +107,7 @@ impl Device {
             forwards_ipv4: setting(libc::AF_INET, IFLA_INET_CONF, IPV4_DEVCONF_FORWARDING - 1),
             forwards_ipv6: setting(libc::AF_INET6, IFLA_INET6_CONF, DEVCONF_FORWARDING),
             routes_localnet: setting(libc::AF_INET, IFLA_INET_CONF, IPV4_DEVCONF_ROUTE_LOCALNET - 1),
-            index: u32::from_ne_bytes(array(payload, 4)?),
+            index: u32::from_ne_bytes(array(payload, IFI_INDEX_AT)?),
             name: text(name)?,
             alias: text(alias),
             mac: Mac(array(mac, 0).unwrap_or_default()),
@@ -197,13 +203,13 @@ impl Net {
     /// the veth some time after that.
     pub fn peer_is_dying(&self, device: &Device) -> bool {
         let Some(namespace) = device.peer_namespace else { return false };
-        let loopback_there = query(1, Some(LinkAttribute::IfNetnsId(namespace)));
+        let loopback_there = query(LOOPBACK_IFINDEX, Some(LinkAttribute::IfNetnsId(namespace)));
         self.channel.get(loopback_there).is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
     }
 
-    /// Succeeds too if somebody else has just created it.
+    /// Succeeds too if somebody else has just created the bridge.
     pub fn create_bridge(&self, name: &str, mac: Mac, mtu: Option<u32>, vlans: bool) -> Result<()> {
-        // With a MAC of its own, a bridge does not take on that of a port which later leaves.
+        // With a MAC of its own, a bridge does not take on the MAC of a port which later leaves.
         let mut bridge = LinkBridge::new(name).down().address(mac.0.into());
         if let Some(mtu) = mtu {
             bridge = bridge.mtu(mtu);
@@ -261,6 +267,7 @@ impl Net {
         self.set(device, "the state", |link| if up { link.up() } else { link.down() })
     }
 
+    /// Ends the state that [`Device::is_dormant`] describes.
     pub fn wake(&self, device: &Device) -> Result<()> {
         self.set(device, "the link mode", |link| {
             link.append_extra_attribute(LinkAttribute::OperState(State::Up))
@@ -273,7 +280,7 @@ impl Net {
     }
 
     /// Makes the kernel act as after a change of the MAC. Setting the MAC itself would keep a
-    /// bridge from following its ports' from then on.
+    /// bridge from following its ports' MACs from then on.
     pub fn notify_of_mac(&self, device: &Device) -> Result<()> {
         let unchanged = LinkAttribute::Broadcast(vec![0xff; 6]);
         self.set(device, "the broadcast address", |link| link.append_extra_attribute(unchanged))

@@ -39,11 +39,13 @@ impl Net {
     /// The number by which this namespace knows `sandbox`, if a link joins them.
     pub fn id_of(&self, sandbox: &Sandbox) -> Result<Option<i32>> {
         const NETNSA_NSID: u16 = 1;
+        /// The length of `struct rtgenmsg`, with its padding.
+        const HEADER: usize = 4;
         let mut request = NsidMessage::default();
         request.attributes.push(NsidAttribute::Fd(sandbox.file.as_raw_fd().cast_unsigned()));
         let reply =
             self.channel.get(RouteNetlinkMessage::GetNsId(request)).step(|| "look up a namespace".into())?;
-        Ok(Attributes::after(4, &reply).array(NETNSA_NSID).map(i32::from_ne_bytes).filter(|id| *id >= 0))
+        Ok(Attributes::after(HEADER, &reply).array(NETNSA_NSID).map(i32::from_ne_bytes).filter(|id| *id >= 0))
     }
 }
 
@@ -56,7 +58,8 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// Whether some namespace is at `path`, for one system call. A file can outlast its mount.
+    /// Whether some namespace is mounted at `path`, whose file can outlast the mount.
+    /// It costs one system call.
     pub fn is_mounted_at(path: &Path) -> bool {
         statfs(path).is_ok_and(|filesystem| filesystem.filesystem_type() == NSFS_MAGIC)
     }
@@ -97,13 +100,14 @@ impl Sandbox {
         Ok(Some(Self { file, net, id }))
     }
 
-    /// Runs `work` inside, as sysctls need.
+    /// Runs `work` inside the namespace, which is the only way to reach its sysctls.
     pub fn run<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         visit(&self.file, work).step(|| format!("enter the network namespace {:?}", self.id.path))?
     }
 }
 
-/// Takes the calling thread in and out again. A thread of its own would add a tenth to each call.
+/// Takes the calling thread into `namespace` for `work`, and out again. Starting a thread for the
+/// visit would make each call of the plugin a tenth slower.
 fn visit<T>(namespace: &File, work: impl FnOnce() -> T) -> io::Result<T> {
     let (home, name) = (File::open("/proc/thread-self/ns/net")?, prctl::get_name()?);
     prctl::set_name(&CString::new(VISITOR)?)?;

@@ -22,11 +22,14 @@ use std::net::IpAddr;
 
 /// Marks the routes as allocnet's. `linux/rtnetlink.h` gives this number to no routing daemon.
 const RTPROT_ALLOCNET: u8 = 161;
-/// Behind the kernel's own route to a bridge's subnet, in both families.
+/// The metric. It ranks behind the kernel's own route to a bridge's subnet, in both families.
 const PRIORITY: u32 = 512;
 const RTA_VIA: u16 = 18;
 /// The lengths of `struct rtmsg` and `struct ndmsg`.
 const HEADER: usize = 12;
+/// The offsets of two fields of `struct ndmsg`.
+const NDM_IFINDEX_AT: usize = 4;
+const NDM_STATE_AT: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PoolRoute {
@@ -65,7 +68,8 @@ impl PoolRoute {
 /// A permanent entry of a VXLAN device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Neighbour {
-    /// In the forwarding database it gives a MAC's remote host; else it gives a next hop's MAC.
+    /// The entry is in the forwarding database, and gives a MAC's remote host. Otherwise it is in the
+    /// neighbour table, and gives a next hop's MAC.
     pub is_forwarding: bool,
     pub address: IpAddr,
     pub mac: [u8; 6],
@@ -141,8 +145,8 @@ impl Net {
 
     pub fn neighbours(&self, device: &Device) -> Result<Vec<Neighbour>> {
         let read = |payload: &[u8]| {
-            let (index, state) =
-                (u32::from_ne_bytes(array(payload, 4)?), u16::from_ne_bytes(array(payload, 8)?));
+            let index = u32::from_ne_bytes(array(payload, NDM_IFINDEX_AT)?);
+            let state = u16::from_ne_bytes(array(payload, NDM_STATE_AT)?);
             let attributes = Attributes::after(HEADER, payload);
             let neighbour = Neighbour {
                 is_forwarding: i32::from(*payload.first()?) == libc::AF_BRIDGE,

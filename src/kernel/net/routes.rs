@@ -22,7 +22,7 @@ const FAR_AWAY_V6: Ipv6Addr = Ipv6Addr::new(0x3fff, 0xfff, 0, 0, 0, 0, 0, 1);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Installed {
     pub dst: IpNetwork,
-    /// Of several next hops, the first one's.
+    /// The index of the outgoing interface. Of several next hops, the first counts.
     pub device: Option<u32>,
     pub in_main_table: bool,
     pub is_local: bool,
@@ -36,14 +36,19 @@ pub struct Installed {
 impl Installed {
     fn read(payload: &[u8]) -> Option<Self> {
         const RTAX_MTU: u16 = 2;
+        /// The length of `struct rtmsg`.
+        const HEADER: usize = 12;
+        /// The offset of the interface's index in `struct rtnexthop`.
+        const RTNH_IFINDEX_AT: usize = 4;
         let [family, prefix, _, _, table, protocol, _, kind] = array(payload, 0)?;
         let family = match i32::from(family) {
             libc::AF_INET => Family::V4,
             libc::AF_INET6 => Family::V6,
             _ => return None,
         };
-        let attributes = Attributes::after(12, payload);
-        let first_hop = || array(attributes.bytes(libc::RTA_MULTIPATH)?, 4).map(u32::from_ne_bytes);
+        let attributes = Attributes::after(HEADER, payload);
+        let first_hop =
+            || array(attributes.bytes(libc::RTA_MULTIPATH)?, RTNH_IFINDEX_AT).map(u32::from_ne_bytes);
         Some(Self {
             dst: IpNetwork::new(attributes.ip(libc::RTA_DST).unwrap_or(family.unspecified()), prefix).ok()?,
             device: attributes.number(libc::RTA_OIF).or_else(first_hop),
@@ -96,7 +101,7 @@ impl Net {
         Ok(defaults.into_iter().min_by_key(|route| route.priority))
     }
 
-    /// The MTU of the [uplink](Self::uplink); of two families' the smaller.
+    /// The MTU of the [uplink](Self::uplink). If the two families differ, the smaller counts.
     pub fn uplink_mtu(&self) -> Result<Option<u32>> {
         let mut mtus = Vec::new();
         for family in Family::BOTH {

@@ -27,7 +27,7 @@ pub enum Change {
         chain: String,
         handle: u64,
     },
-    /// With its rules.
+    /// Deletes the chain with its rules.
     DeleteChain {
         place: Place,
         chain: String,

@@ -20,7 +20,7 @@ const IPV4_SOURCE: (u32, u32) = (12, 4);
 const IPV6_SOURCE: (u32, u32) = (8, 16);
 const ETHERNET_SOURCE: (u32, u32) = (6, 6);
 /// The same for the destination port of TCP, UDP and SCTP.
-const DESTINATION_PORT: (u32, u32) = (2, 2);
+pub const DESTINATION_PORT: (u32, u32) = (2, 2);
 /// The same for the network identifier of VXLAN, counted from the UDP header.
 const VXLAN_ID: (u32, u32) = (12, 3);
 
@@ -176,6 +176,7 @@ pub fn expressions(steps: &[Step]) -> Vec<ListAttribute<ExpressionAttribute>> {
     let mut family = Family::V4;
     let named =
         |key: MetaKey, operator: Operator, name: &str| vec![meta(key, 0), compare(operator, interface(name))];
+    let absent_from = |set: &str| lookup(set, Some(Lookup::Flags(libc::NFT_LOOKUP_F_INV as u32)));
     let encode = |step: &Step| match step {
         Step::Is(wanted) => {
             family = *wanted;
@@ -201,19 +202,12 @@ pub fn expressions(steps: &[Step]) -> Vec<ListAttribute<ExpressionAttribute>> {
         Step::ComesFromOneOf(set) => vec![meta(MetaKey::Iifname, 0), lookup(set.name(), None)],
         Step::GoesTo(name) => named(MetaKey::Oifname, Operator::Equal, name),
         Step::GoesElsewhereThan(name) => named(MetaKey::Oifname, Operator::NotEqual, name),
-        Step::MacNotIn(set) => {
-            vec![
-                meta(MetaKey::Iifname, 0),
-                payload(libc::NFT_PAYLOAD_LL_HEADER, ETHERNET_SOURCE, (libc::IFNAMSIZ / 4) as u32),
-                lookup(set.name(), Some(Lookup::Flags(libc::NFT_LOOKUP_F_INV as u32))),
-            ]
-        }
-        Step::SourceNotIn(set) => {
-            vec![
-                address(family, Side::Source),
-                lookup(set, Some(Lookup::Flags(libc::NFT_LOOKUP_F_INV as u32))),
-            ]
-        }
+        Step::MacNotIn(set) => vec![
+            meta(MetaKey::Iifname, 0),
+            payload(libc::NFT_PAYLOAD_LL_HEADER, ETHERNET_SOURCE, (libc::IFNAMSIZ / 4) as u32),
+            absent_from(set.name()),
+        ],
+        Step::SourceNotIn(set) => vec![address(family, Side::Source), absent_from(set)],
         Step::HasVni(vni) => vec![
             payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, VXLAN_ID, 0),
             compare(Operator::Equal, &vni.to_be_bytes()[1..]),

@@ -86,10 +86,8 @@ fn read_rule(expressions: Attributes) -> Rule {
     let mut rule = Rule { tests: Vec::new(), action: Action::Continue };
     let (mut loaded, mut mask) = (None, None);
     for (_, expression) in expressions.all() {
-        let (kind, data) = (
-            Attributes(expression).text(NFTA_EXPR_NAME).unwrap_or_default(),
-            Attributes(expression).nested(NFTA_EXPR_DATA),
-        );
+        let kind = Attributes(expression).text(NFTA_EXPR_NAME).unwrap_or_default();
+        let data = Attributes(expression).nested(NFTA_EXPR_DATA);
         let value = |kind: u16| data.nested(kind).bytes(NFTA_DATA_VALUE).map(Vec::from);
         let extension = data.text(if kind == "target" { NFTA_TARGET_NAME } else { NFTA_MATCH_NAME });
         match (kind.as_str(), extension.as_deref()) {

@@ -35,7 +35,7 @@ const ABSENT: [Errno; 3] = [Errno::ENOENT, Errno::EAFNOSUPPORT, Errno::EOPNOTSUP
 /// The length of `struct nfgenmsg`.
 const HEADER: usize = 4;
 
-/// A table, allocnet's or another's.
+/// The family and name of a table, which may be allocnet's or another program's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
     family: NetfilterProtoFamily,
@@ -157,7 +157,7 @@ impl Netfilter {
         request: NetfilterMessage,
         mut read: impl FnMut(&[u8]) -> Option<T>,
     ) -> io::Result<Vec<T>> {
-        // In every kind of reply the first three attributes tell it from the others, and hold no counter.
+        // In every kind of reply, the attributes numbered 1 to 3 identify the object and hold no counter.
         let hasher = RandomState::new();
         let identity = |payload: &[u8]| hasher.hash_one(Attributes::after(HEADER, payload).pick([1, 2, 3]));
         let read = |payload: &[u8]| read(payload).map(|item| (identity(payload), item));
@@ -186,7 +186,7 @@ impl Netfilter {
         Ok(self.chain_uses(place, chain)?.is_some())
     }
 
-    /// The number of the chain's own rules plus that of the jumps to it.
+    /// The number of the chain's own rules plus the number of jumps to it.
     pub fn chain_uses(&self, place: Place, chain: &str) -> Result<Option<usize>> {
         let reply = self.fetch(place, NfTablesMessage::GetChain(place.chain(chain)))?;
         let uses = |reply: Vec<u8>| Attributes::after(HEADER, &reply).array(NFTA_CHAIN_USE);
@@ -208,7 +208,7 @@ impl Netfilter {
         let request = NfTablesMessage::GetSetElement(sets::elements(set, Vec::new()));
         let mut elements =
             self.list(set.table().into(), request, |payload| Some(sets::read(set, payload)))?.concat();
-        // A hash table that is resized during the dump repeats some.
+        // A hash table that is resized during the dump repeats some elements.
         elements.sort_by(|a, b| a.slot.cmp(&b.slot));
         elements.dedup();
         Ok(elements)

@@ -104,7 +104,7 @@ pub fn elements(set: Set, entries: Vec<Entry>) -> SetElementMessage {
     message(TABLE_NAME, set.name(), entries)
 }
 
-/// A request for these entries of a set, or without any for all its elements.
+/// A request for these entries of a set. Without entries, it is for all elements of the set.
 pub fn message(table: &str, set: &str, entries: Vec<Entry>) -> SetElementMessage {
     let mut attributes = vec![SetElementList::Table(table.into()), SetElementList::Set(set.into())];
     if !entries.is_empty() {

@@ -24,7 +24,8 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// Watches the tables of these names, in any family, for changes by processes of other names.
+    /// Watches the tables of these names, in any family, for changes by any process whose name is not
+    /// among `own_names`.
     pub fn open(tables: &'static [&'static str], own_names: Vec<String>) -> Result<Self> {
         Ok(Self {
             channel: Channel::subscribe(NETLINK_NETFILTER, NOTICES)

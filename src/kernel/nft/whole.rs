@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::{Mutex, PoisonError};
 
-/// A [`Place`] wants a name that lasts. A process meets few of these, and keeps each once.
+/// A [`Place`] needs a static name. A process meets few table names, and leaks each only once.
 fn place(name: &str) -> Place {
     static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     let mut names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);

@@ -12,7 +12,7 @@ const VARIABLE: &[u8] = b"NOMAD_ALLOC_ID=";
 pub struct Tasks {
     /// One PID for each alloc ID.
     pub by_alloc: HashMap<String, u32>,
-    /// Why some may be missing.
+    /// Why some tasks may be missing, if the scan could not see everything.
     pub blind: Option<String>,
 }
 

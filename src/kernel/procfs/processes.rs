@@ -11,7 +11,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-/// What a thread that ends meanwhile answers.
+/// The errors of reading in /proc about a thread that has just ended.
 pub(super) const ENDED: [Errno; 2] = [Errno::ENOENT, Errno::ESRCH];
 
 /// After the first, a round of a scan takes microseconds.
@@ -36,10 +36,12 @@ impl Thread {
         self.folder().join("ns/net")
     }
 
-    /// Its process, by the thread's own name. Nothing if it has ended or left the namespace `inode`.
+    /// The thread's process, under the thread's own name. Nothing if the thread has ended or has left
+    /// the namespace `inode`.
     pub fn process_in(self, inode: u64) -> Option<Process> {
         let name = name_at(&self.folder())?;
-        // Asked second: a visitor takes its own name back only after it has left.
+        // The name is read first, since an allocnet thread that visits a sandbox keeps the name
+        // `VISITOR` until it has left.
         leads_to(&self.namespace_path(), inode).then_some(Process { pid: self.pid, name })
     }
 
@@ -61,11 +63,15 @@ fn name_at(folder: &Path) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(folder.join("comm")).ok()?).trim_end().into())
 }
 
+pub(super) fn name(pid: u32) -> Option<String> {
+    name_at(Path::new(&format!("/proc/{pid}")))
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Threads {
     /// By the inode of their network namespace.
     pub by_namespace: HashMap<u64, Vec<Thread>>,
-    /// Why some may be missing.
+    /// Why some threads may be missing, if the scan could not see everything.
     pub blind: Option<String>,
 }
 
@@ -156,9 +162,11 @@ pub struct Status {
 
 pub fn status(pid: u32) -> Option<Status> {
     const MILLISECONDS_PER_TICK: u64 = 10;
+    /// The position of `starttime` among the fields that follow the name; see proc_pid_stat(5).
+    const STARTTIME: usize = 19;
     let line = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).into_owned();
     let (name, fields) = line.split_once('(')?.1.rsplit_once(") ")?;
-    let start_ticks: u64 = fields.split(' ').nth(19)?.parse().ok()?;
+    let start_ticks: u64 = fields.split(' ').nth(STARTTIME)?.parse().ok()?;
     let uptime: Duration = clock_gettime(ClockId::CLOCK_BOOTTIME).ok()?.into();
     let age = uptime.checked_sub(Duration::from_millis(start_ticks.saturating_mul(MILLISECONDS_PER_TICK)))?;
     Some(Status { name: name.into(), is_stopped: fields.starts_with(['T', 't']), age })
@@ -166,11 +174,11 @@ pub fn status(pid: u32) -> Option<Status> {
 
 /// The process that has the socket with this inode open.
 pub fn socket_owner(inode: u32) -> Option<Process> {
-    let name = PathBuf::from(format!("socket:[{inode}]"));
+    let socket = PathBuf::from(format!("socket:[{inode}]"));
     let has_it = |pid: &u32| {
         let open = numbered(format!("/proc/{pid}/fd")).unwrap_or_default();
-        open.iter().any(|fd| fs::read_link(format!("/proc/{pid}/fd/{fd}")).is_ok_and(|link| link == name))
+        open.iter().any(|fd| fs::read_link(format!("/proc/{pid}/fd/{fd}")).is_ok_and(|link| link == socket))
     };
     let pid = numbered("/proc").ok()?.into_iter().find(has_it)?;
-    Some(Process { pid, name: name_at(Path::new(&format!("/proc/{pid}")))? })
+    Some(Process { pid, name: name(pid)? })
 }

@@ -17,8 +17,8 @@ use std::path::Path;
 const PAUSE: &str = "pause";
 
 /// The tasks of the `wanted` allocs, one for each namespace. What cannot be read is left out, so a
-/// missing task proves nothing. So is the host's namespace, in which Nomad's executors, containerd's
-/// shims and tasks on the host's network rightly run.
+/// missing task proves nothing. The namespace with the inode `host` is left out too: Nomad's executors,
+/// containerd's shims and tasks on the host's network rightly run there.
 pub fn by_alloc(host: u64, wanted: impl Fn(&str) -> bool) -> BTreeMap<String, Vec<Task>> {
     let (mut owners, mut paused) = (Owners::default(), HashSet::new());
     let mut found: BTreeMap<String, Vec<Task>> = BTreeMap::new();
@@ -52,7 +52,8 @@ pub fn is_pause(&Process { pid, ref name }: &Process) -> bool {
 
 fn looks_like_pause(pid: u32) -> bool {
     // `NSpid` has the process's ID in each PID namespace, the innermost last.
-    name(pid).as_deref() == Some(PAUSE) && status(pid, "NSpid:").is_some_and(|ids| ids.ends_with("\t1"))
+    processes::name(pid).as_deref() == Some(PAUSE)
+        && status(pid, "NSpid:").is_some_and(|ids| ids.ends_with("\t1"))
 }
 
 /// Tells which alloc a process belongs to.
@@ -106,7 +107,7 @@ fn describe(pid: u32, namespace: u64) -> Option<Task> {
     let addresses = sandbox.net.addresses(None).ok()?.into_iter().filter(|address| !address.is_link_local);
     let addresses: Vec<IpAddr> =
         addresses.map(|address| address.ip()).filter(|ip| !ip.is_loopback()).collect();
-    let process = Process { pid, name: name(pid)? };
+    let process = Process { pid, name: processes::name(pid)? };
     (sandbox.id.inode == namespace).then_some(Task {
         process,
         namespace,
@@ -122,10 +123,6 @@ fn inode(pid: u32, kind: &str) -> Option<u64> {
 
 fn environment(pid: u32) -> Option<Vec<u8>> {
     fs::read(format!("/proc/{pid}/environ")).ok()
-}
-
-fn name(pid: u32) -> Option<String> {
-    Some(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/comm")).ok()?).trim_end().into())
 }
 
 fn status(pid: u32, field: &str) -> Option<String> {

@@ -30,7 +30,7 @@ impl Firewalld {
         if netfilter.has_chain(TABLE, "filter_FORWARD")? {
             return Ok(netfilter.table(TABLE)?.map(|generation| Self::Nftables { generation }));
         }
-        // The chain alone may come from saved rules. That back end keeps its drafts in this folder.
+        // The chain alone may come from saved rules. The iptables back end keeps its drafts in this folder.
         if !Path::new("/run/firewalld").exists() {
             return Ok(None);
         }
@@ -42,7 +42,7 @@ impl Firewalld {
         Ok(None)
     }
 
-    /// No table has the handle 0.
+    /// The handle of firewalld's table, or 0 for the iptables back end. No table has the handle 0.
     pub fn generation(self) -> u64 {
         match self {
             Self::Nftables { generation } => generation,

@@ -84,15 +84,20 @@ impl Iptables {
     /// The comments in a legacy table that start with `prefix`, read from the kernel's own copy.
     pub fn legacy_comments(self, prefix: &str) -> Result<BTreeSet<String>> {
         // The layouts are `struct ipt_getinfo` and `struct ipt_get_entries`, which start with the
-        // table's name in 32 bytes. IPv6's are the same.
-        const GET_INFO: i32 = 64;
-        const GET_ENTRIES: i32 = 65;
+        // table's name. IPv6's are the same.
+        const IPT_SO_GET_INFO: i32 = 64;
+        const IPT_SO_GET_ENTRIES: i32 = 65;
+        const XT_TABLE_MAXNAMELEN: usize = 32;
+        const GETINFO_LENGTH: usize = 84;
+        const GETINFO_SIZE_AT: usize = 80;
+        const GET_ENTRIES_HEADER: usize = 40;
+        const MAX_READS: usize = 20;
         let read = || -> io::Result<Vec<u8>> {
             let (domain, level) =
                 self.family.pick((AddressFamily::Inet, libc::SOL_IP), (AddressFamily::Inet6, libc::SOL_IPV6));
             let socket = socket(domain, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
             let ask = |option: i32, after_name: &[u8], length: usize| {
-                let name = self.table.bytes().chain(repeat(0)).take(32);
+                let name = self.table.bytes().chain(repeat(0)).take(XT_TABLE_MAXNAMELEN);
                 let mut buffer: Vec<u8> =
                     name.chain(after_name.iter().copied()).chain(repeat(0)).take(length).collect();
                 let mut length = buffer.len() as libc::socklen_t;
@@ -109,12 +114,13 @@ impl Iptables {
                 Errno::result(status).map(|_| buffer)
             };
             let entries = || {
-                let size: [u8; 4] = array(&ask(GET_INFO, &[], 84)?, 80).unwrap_or_default();
-                ask(GET_ENTRIES, &size, 40 + u32::from_ne_bytes(size) as usize)
+                let info = ask(IPT_SO_GET_INFO, &[], GETINFO_LENGTH)?;
+                let size: [u8; 4] = array(&info, GETINFO_SIZE_AT).unwrap_or_default();
+                ask(IPT_SO_GET_ENTRIES, &size, GET_ENTRIES_HEADER + u32::from_ne_bytes(size) as usize)
             };
             // EAGAIN says that the table was replaced between the two questions.
             Ok(repeat_with(entries)
-                .take(20)
+                .take(MAX_READS)
                 .find(|read| *read != Err(Errno::EAGAIN))
                 .unwrap_or(Err(Errno::EAGAIN))?)
         };
@@ -128,7 +134,7 @@ impl Iptables {
     }
 
     /// Applies `lines` in one transaction. Another call may remove the same rules at the same time, which
-    /// fails it as a whole, so one that only removes is repeated for what is still there.
+    /// fails the whole transaction. So a transaction that only removes is repeated for what is still there.
     pub fn restore(self, lines: &[String]) -> Result<()> {
         let Err(error) = self.apply(lines) else { return Ok(()) };
         let removed: Option<Vec<String>> = lines.iter().map(|line| removed_by(line)).collect();

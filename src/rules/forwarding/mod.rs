@@ -111,7 +111,7 @@ impl Present {
         opening.accepts().iter().all(|(comment, _)| self.comments.contains(comment))
     }
 
-    /// Whether FORWARD leads to allocnet's chain, and that to the admin chain.
+    /// Whether FORWARD leads to allocnet's chain, and allocnet's chain to the admin chain.
     pub fn leads_to(&self, admin_chain: &str) -> bool {
         self.comments.contains(JUMP) && self.comments.contains(&admin_comment(admin_chain))
     }

@@ -52,7 +52,7 @@ pub fn chains(policies: &Policies) -> Vec<Chain> {
     chains
 }
 
-/// What passes whatever the list says.
+/// What passes whatever the `egress` list says.
 fn exemptions() -> Chain {
     let mut chain = Chain::new("exempt");
     let icmpv6 = |kinds: Step, scope: Step| {
@@ -99,6 +99,7 @@ fn refusal<'a>(networks: impl Iterator<Item = &'a str>) -> Chain {
     chain
 }
 
+/// The chain with a network's `egress` list.
 fn list(network: &str, policy: &Policy) -> Chain {
     let mut chain = Chain::new(format!("egress_{network}"));
     chain.add("what always passes", [Step::jump("exempt")]);

@@ -25,6 +25,10 @@ const ARP_TYPES: Field = NetworkHeader(0, 4);
 const ARP_LENGTHS: Field = NetworkHeader(4, 2);
 const ARP_SENDER_MAC: Field = NetworkHeader(8, 6);
 const ARP_SENDER: Field = NetworkHeader(14, 4);
+/// The 16 bits that hold a fragment's offset and flags.
+const IPV4_FRAGMENT_OFFSET: Field = NetworkHeader(6, 2);
+const IPV6_FRAGMENT_OFFSET: Field = FragmentHeader(2, 2);
+const FRAGMENT_NEXT_HEADER: Field = FragmentHeader(0, 1);
 const IPV6_PAYLOAD_LENGTH: Field = NetworkHeader(4, 2);
 const IPV6_NEXT_HEADER: Field = NetworkHeader(6, 1);
 
@@ -93,8 +97,8 @@ impl AddressField {
         Self { family, field: Field::source(family), given: Some(is(family)) }
     }
 
-    /// Ends a chain that has let the leased addresses return: those of `guardAllow` return too, and
-    /// any other is refused. `cidrs` picks them from a network's policy.
+    /// Ends a chain that has let the leased addresses return: the addresses of `guardAllow` return too,
+    /// and any other is refused. `cidrs` picks the allowed CIDRs from a network's policy.
     fn finish(self, mut chain: Chain, policies: &Policies, cidrs: fn(&Policy) -> Vec<IpNetwork>) -> Chain {
         for (network, policy) in policies.active().filter(|(_, policy)| policy.spec.guards_addresses()) {
             for cidr in cidrs(policy).into_iter().filter(|cidr| Family::of(cidr.ip()) == self.family) {
@@ -151,7 +155,7 @@ fn entry(policies: &Policies) -> Chain {
     chain
 }
 
-/// A tag hides a packet from br_netfilter, and the receiver strips one for VLAN 0 unasked.
+/// A tag hides a packet from br_netfilter, and the receiver strips a tag for VLAN 0 unasked.
 fn tagged() -> Chain {
     let mut chain = Chain::new("tagged");
     chain.add("not guarded", [NotIn(vec![InputName], ports()), Accept]);
@@ -182,8 +186,8 @@ fn ipv4() -> Chain {
     let [version, request @ ..] = to_udp_port(V4, DHCP_SERVER_PORT, Accept);
     chain.add("a DHCP client", [&[version, is_unspecified(Field::source(V4), V4)][..], &request].concat());
     chain.add("the source", [Step::jump("source4")]);
-    // A later fragment has data where the rules below expect ports. The first one decides.
-    chain.add("a later fragment", [is(V4), AnyBit(NetworkHeader(6, 2), vec![0x1f, 0xff]), Accept]);
+    // A later fragment has data where the rules below expect ports. The first fragment decides.
+    chain.add("a later fragment", [is(V4), AnyBit(IPV4_FRAGMENT_OFFSET, vec![0x1f, 0xff]), Accept]);
     chain.add("a DHCP server", to_udp_port(V4, DHCP_CLIENT_PORT, refuse()));
     chain.add("a redirect", message(V4, IPPROTO_ICMP, ICMP_REDIRECT, refuse()));
     chain.add("a router", message(V4, IPPROTO_ICMP, ICMP_ROUTERADVERT, refuse()));
@@ -196,13 +200,13 @@ fn ipv6() -> Chain {
     let mut chain = Chain::new("check_ipv6");
     chain.add("no address yet", [is(V6), is_unspecified(Field::source(V6), V6), Step::goto("unaddressed6")]);
     chain.add("the source", [Step::jump("source6")]);
-    chain.add("a later fragment", [is(V6), AnyBit(FragmentHeader(2, 2), vec![0xff, 0xf8]), Accept]);
+    chain.add("a later fragment", [is(V6), AnyBit(IPV6_FRAGMENT_OFFSET, vec![0xff, 0xf8]), Accept]);
     // Further headers could push the transport header into the next fragment, which passes unread.
     for header in
         [libc::IPPROTO_HOPOPTS, libc::IPPROTO_ROUTING, libc::IPPROTO_FRAGMENT, libc::IPPROTO_DSTOPTS]
     {
-        chain
-            .add("headers in a fragment", [is(V6), Step::byte(FragmentHeader(0, 1), header as u8), refuse()]);
+        let follows = Step::byte(FRAGMENT_NEXT_HEADER, header as u8);
+        chain.add("headers in a fragment", [is(V6), follows, refuse()]);
     }
     chain.add("a DHCP server", to_udp_port(V6, DHCPV6_CLIENT_PORT, refuse()));
     chain.add("a redirect", icmpv6(ND_REDIRECT, refuse()));
@@ -276,7 +280,7 @@ fn neighbour_discovery(policies: &Policies) -> [Chain; 5] {
     ]
 }
 
-/// A rule cannot walk a list of options, so a message may have one at most, as those of Linux do.
+/// A rule cannot walk a list of options, so a message may have one option at most, as Linux's do.
 /// `start` is the length of the message without options.
 fn options(name: &str, start: u16) -> Chain {
     let (mut chain, option) = (Chain::new(name), u32::from(start));

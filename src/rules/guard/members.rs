@@ -4,7 +4,7 @@ use super::values::{Element, Part, Set, Value, comment};
 use crate::model::{Family, Link, Mac, Policies, Policy, Record, Target};
 use crate::rules::layout::Table;
 use std::collections::HashSet;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 
 /// The offset and length of the target address in a neighbour solicitation or advertisement.
 pub const ND_TARGET: (u32, u32) = (8, 16);
@@ -93,11 +93,6 @@ pub fn served<'a>(policies: &Policies, elements: &'a [Element]) -> HashSet<&'a s
     served
 }
 
-/// The link-local address that Linux derives from a MAC (RFC 4291, appendix A).
-fn link_local(Mac([a, b, c, d, e, f]): Mac) -> IpAddr {
-    Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f]).into()
-}
-
 /// An attachment that a policy applies to.
 #[derive(Clone, Copy, Debug)]
 pub struct Member<'a> {
@@ -107,8 +102,9 @@ pub struct Member<'a> {
 }
 
 impl<'a> Member<'a> {
-    /// An attachment with `vlanTrunk` is none. ADD refuses the pair, and one that was running before
-    /// its network was guarded would lose its tagged traffic. A rebuilt record may lack the MAC.
+    /// An attachment with `vlanTrunk` is no member: ADD refuses a trunk on a guarded network, and an
+    /// attachment from before the guard would lose its tagged traffic. Nor is an attachment whose
+    /// rebuilt record lacks the MAC.
     pub fn of(record: &'a Record, policies: &'a Policies) -> Option<Self> {
         let policy = policies.networks.get(record.key.network()).filter(|policy| policy.spec.is_on())?;
         let link = record.link.as_ref()?;
@@ -137,7 +133,7 @@ impl<'a> Member<'a> {
         add(macs(), &[veth, mac]);
         if spec.guards_addresses() {
             add(nd_macs(), &[veth, mac]);
-            for address in leased.iter().copied().chain([link_local(link.mac)]) {
+            for address in leased.iter().copied().chain([link.mac.link_local().into()]) {
                 add(sources(Family::of(address)), &[veth, mac, Value::Address(address)]);
                 if address.is_ipv6() {
                     add(nd_targets(), &[veth, Value::Address(address)]);

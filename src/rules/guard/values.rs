@@ -1,12 +1,10 @@
 //! What the guard's tables are made of: chains of rules over packet fields, sets and elements.
 
 use crate::model::Family;
+use crate::rules::elements::MAX_COMMENT;
 use crate::rules::layout::Table;
 use ipnetwork::IpNetwork;
 use std::net::IpAddr;
-
-/// nft refuses to load a saved ruleset that has a longer comment.
-const MAX_COMMENT: usize = 128;
 
 /// Something about a packet that a rule can test.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +52,7 @@ pub enum Step {
     Is(Field, Vec<u8>),
     IsNot(Field, Vec<u8>),
     Between(Field, Vec<u8>, Vec<u8>),
-    /// The field's bits under the mask, which comes first, have the value.
+    /// A field, a mask and a value: the field's bits under the mask have the value.
     Masked(Field, Vec<u8>, Vec<u8>),
     AnyBit(Field, Vec<u8>),
     Within(Field, IpNetwork),
@@ -75,7 +73,7 @@ pub enum Step {
     /// Drops the packet and answers with a TCP reset.
     Reset,
     /// As `Reset`, from the address and port that were dialled. Under br_netfilter the kernel sends
-    /// a reset past NAT, and the workload would ignore one from the translated destination.
+    /// a reset past NAT, and the workload would ignore a reset from the translated destination.
     ResetAsDialled(Family),
     /// Drops the packet and answers with ICMP's "administratively prohibited".
     Prohibit,

@@ -30,7 +30,8 @@ pub fn list(wanted: impl Fn(&str) -> bool) -> Result<Vec<Cached>> {
     Ok(allocs.into_iter().map(|(id, entries)| Cached { id, entries }).collect())
 }
 
-/// The addresses of the attachment's last ADD. Nothing, for one system call, if it has had none.
+/// The addresses of the attachment's last ADD. Nothing if it has had no ADD, which takes only one
+/// system call to find out.
 pub fn former_addresses(key: &Key) -> Option<Vec<IpAddr>> {
     let file = path(key).exists().then(|| libcni::file_name(key))?;
     Some(list(|name| name == file).unwrap_or_default().iter().flat_map(Cached::addresses).collect())
@@ -59,7 +60,7 @@ impl Cached {
         self.addresses().any(|address| task.addresses.contains(&address))
     }
 
-    /// How it lost its network, given that it has. `boot_time` is in milliseconds since 1970.
+    /// How the alloc lost its network, given that it has. `boot_time` is in milliseconds since 1970.
     pub fn loss(&self, boot_time: u64) -> Loss {
         let is_old =
             |entry: &Entry| files::modified(&path(&entry.key)).is_ok_and(|time| time < Some(boot_time));

@@ -14,7 +14,7 @@ pub const USUAL_DATA_DIRS: [&str; 2] = ["/var/lib/cni/networks", "/var/run/cni"]
 /// More of a claim than this says nothing about its owner.
 const MAX_CLAIM: usize = 1024;
 const DRAFT: &str = ".allocnet-draft";
-/// The nanoseconds in the modification time of a sealed folder.
+/// The nanoseconds in the modification time of a sealed folder. See [`Pool::is_sealed`].
 const SEAL: u32 = 110_110_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub struct Claim {
     pub address: IpAddr,
     /// Absent in an empty or torn file.
     pub id: Option<String>,
-    /// Absent in the oldest format too.
+    /// Absent in an empty or torn file, and in host-local's oldest format.
     pub ifname: Option<String>,
     /// Milliseconds since 1970.
     pub modified: u64,
@@ -50,7 +50,7 @@ impl Claim {
         self.may_belong_to(&record.key) && stamp == Some(&self.modified)
     }
 
-    /// Runtimes of the oldest format's day named the interface eth0.
+    /// A claim in the oldest format names no interface. The runtimes of that time always used eth0.
     pub fn key(&self, network: &str) -> Option<Key> {
         Key::new(network, self.id.as_ref()?, self.ifname.as_deref().unwrap_or("eth0")).ok()
     }

@@ -8,7 +8,7 @@ use std::io::{BufRead, BufReader, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-/// It serves counters, so a log that cannot be read has no new events.
+/// A reader of new events. It only feeds counters, so it treats an unreadable log as having none.
 #[derive(Debug)]
 pub struct Tail {
     path: PathBuf,

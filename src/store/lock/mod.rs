@@ -2,7 +2,7 @@
 //!
 //! The order is: import, attachment, pool, addresses, host. A named lock and then forwarding are
 //! taken with at most an attachment's. A second attachment's lock is only waited for briefly. The one
-//! named lock that comes before all others is that on an attachment's LAN addresses.
+//! named lock that comes before all others is the lock on an attachment's LAN addresses.
 
 mod holders;
 mod wait;
@@ -136,7 +136,7 @@ impl Store {
 
     pub fn lock(&self, scope: Scope) -> Result<ScopeLock> {
         let held = self.await_byte(scope as i64, scope.describe())?;
-        // A node's first call, and `install`, take this lock and may never take the host's.
+        // A node's first call, and `install`, take this lock and may never take the host lock.
         if let Scope::Import = scope {
             self.close_to_users();
         }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 /// How long one operation waits in vain, for all its locks together.
 pub const PATIENCE: Duration = Duration::from_secs(30);
-/// Once that is used up, an operation still waits this long for each lock, so that it can clean up.
+/// Once [`PATIENCE`] is used up, an operation still waits this long for each lock, so that it can clean up.
 const LAST_CHANCE: Duration = Duration::from_millis(200);
 /// Most locks are held for less time than a thread takes to start.
 const QUICK_TRIES: usize = 50;
@@ -43,7 +43,8 @@ pub fn acquire(
             Err(_) => std::thread::yield_now(),
         }
     }
-    // A thread cannot be called back, so a stuck holder must not cost the daemon one for each try.
+    // A waiting thread cannot be cancelled, and a stuck holder must not cost the daemon a thread
+    // for each try.
     static WAITING: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
     let waiting = || WAITING.lock().unwrap_or_else(PoisonError::into_inner);
     waiting().retain(|thread| !thread.is_finished());

@@ -1,5 +1,5 @@
 //! The node's files for each LAN pool. They are synced: a note lets an alloc have its address back
-//! after a power cut, so it must outlive one, and must not come back once it was erased.
+//! after a power cut, so the note must outlive a power cut, and must not come back once it was erased.
 
 use crate::model::Key;
 use crate::store::{Result, Store, files};
@@ -58,7 +58,8 @@ impl LanFolder {
         write().inspect_err(|_| drop(fs::remove_file(&draft))).map_err(files::failed("write", path))
     }
 
-    /// Also the draft that a kill may have left. Once this returns, no power cut brings the file back.
+    /// Removes the file, and the draft that a kill may have left. Once this returns, no power cut
+    /// brings the file back.
     pub fn erase(&self, path: &Path) -> Result<()> {
         files::remove(&path.with_extension("tmp"))?;
         files::remove(path)?;

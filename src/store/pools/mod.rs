@@ -1,5 +1,5 @@
 //! The node's file for each cluster pool. Unlike the rest of the state it is synced: a block that
-//! the node gave up must not come back after a power cut, and its routes must outlive one.
+//! the node gave up must not come back after a power cut, and the pool's routes must outlive a power cut.
 
 pub mod lan;
 
@@ -37,7 +37,7 @@ impl PoolFolder {
         self.0.join("state.jsonl")
     }
 
-    /// The first `count` lines, and no more of the file. None if there is no file.
+    /// The first `count` lines, and no more of the file. Empty if there is no file.
     pub fn read_lines(&self, count: usize) -> Result<Vec<Vec<u8>>> {
         let path = self.state_path();
         let read = File::open(&path).and_then(|file| BufReader::new(file).split(b'\n').take(count).collect());
@@ -66,7 +66,7 @@ impl PoolFolder {
         lock::whole(&path, || files::create(&path, OpenOptions::new().write(true)))
     }
 
-    /// Keeps the node from giving up its blocks during an ADD. Nothing if it is in no such pool.
+    /// Keeps the node from giving up its blocks during an ADD. Nothing if the node is in no such pool.
     pub fn share_blocks(&self) -> Result<Option<BlocksLock>> {
         match File::open(self.blocks_lock_path()) {
             Ok(file) if file.try_lock_shared().is_ok() => Ok(Some(BlocksLock { _held: Box::new(file) })),

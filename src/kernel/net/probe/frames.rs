@@ -29,17 +29,16 @@ fn arp_request(mac: Mac, sender: Ipv4Addr, target: Ipv4Addr) -> Vec<u8> {
     [&ethernet[..], &ARP_HEADER, &REQUEST, &mac.0, &sender.octets(), &[0; 6], &target.octets()].concat()
 }
 
-/// The link-local address that follows from a MAC, so no neighbour learns anything false by it.
-fn link_local(Mac([a, b, c, d, e, f]): Mac) -> Ipv6Addr {
-    Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f])
-}
-
 /// A solicitation or an advertisement to a multicast `group`, with `mac` in its one option.
+/// Its source is the link-local address of `mac`, so no neighbour learns anything false from it.
 fn discovery(kind: u8, mac: Mac, group: Ipv6Addr, target: Ipv6Addr) -> Vec<u8> {
     const OVERRIDE: u8 = 0x20;
-    let (flags, option) = if kind == SOLICITATION { (0, 1) } else { (OVERRIDE, 2) };
+    const ND_OPT_SOURCE_LINKADDR: u8 = 1;
+    const ND_OPT_TARGET_LINKADDR: u8 = 2;
+    let (flags, option) =
+        if kind == SOLICITATION { (0, ND_OPT_SOURCE_LINKADDR) } else { (OVERRIDE, ND_OPT_TARGET_LINKADDR) };
     let mut message = [&[kind, 0, 0, 0, flags, 0, 0, 0][..], &target.octets(), &[option, 1], &mac.0].concat();
-    let (addresses, length) = ([link_local(mac).octets(), group.octets()].concat(), message.len() as u8);
+    let (addresses, length) = ([mac.link_local().octets(), group.octets()].concat(), message.len() as u8);
     let sum = checksum(&[&addresses[..], &[0, 0, 0, length, 0, 0, 0, ICMPV6], &message].concat());
     message[2..4].copy_from_slice(&sum.to_be_bytes());
     let ethernet = [&[0x33, 0x33][..], &group.octets()[12..], &mac.0, &IPV6.to_be_bytes()].concat();

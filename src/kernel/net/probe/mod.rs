@@ -14,7 +14,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 /// The RFC spreads its three probes over several seconds, and Nomad makes one CNI call at a time.
-/// These outlast two lost frames, and a device that takes a few Wi-Fi beacons to wake.
+/// These probes outlast two lost frames, and a device that takes a few Wi-Fi beacons to wake.
 const PROBES: usize = 3;
 const INTERVAL: Duration = Duration::from_millis(100);
 const LONGEST_FRAME: usize = 128;
@@ -52,7 +52,7 @@ fn set_filter(socket: &OwnedFd) -> nix::Result<()> {
     Errno::result(status).map(drop)
 }
 
-/// For every protocol, since only such a socket also sees the frames that macvlan or ipvlan takes.
+/// Binds to every protocol, since only then does a socket see the frames that macvlan or ipvlan takes.
 fn bind(socket: &OwnedFd, device: &Device) -> nix::Result<()> {
     let address = libc::sockaddr_ll {
         sll_family: libc::AF_PACKET as u16,
@@ -82,7 +82,7 @@ impl Prober {
         sent.map(drop).step(|| format!("send {what} on {}", self.device.name))
     }
 
-    /// The kernel takes a frame for an interface without carrier, and drops it.
+    /// Without carrier, the kernel accepts a probe and drops it, so every address would look free.
     fn check_carrier(&self, net: &Net) -> Result<()> {
         let is_running = net.device_at(self.device.index)?.is_some_and(|now| now.is_running);
         is_running
@@ -120,9 +120,9 @@ impl Prober {
         self.check_carrier(net).map(|()| answered)
     }
 
-    /// What the waiting frames claim. If there is none, it waits for one until `deadline`.
+    /// What the waiting frames claim. If no frame is there, it waits for one until `deadline`.
     fn receive(&self, deadline: Instant) -> Result<Vec<(IpAddr, Mac)>> {
-        /// More than the socket holds, and an end under a flood.
+        /// More than the socket holds. The limit only ends the loop under a flood.
         const MAX_FRAMES: usize = 4096;
         let describe = || format!("listen on {}", self.device.name);
         let millis = deadline.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);

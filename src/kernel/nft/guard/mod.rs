@@ -110,7 +110,7 @@ impl Netfilter {
         )
     }
 
-    /// The error of a failed transaction, or one that names the feature whose lack explains it.
+    /// Fails with a transaction's `error`, or with a better error that names the missing kernel feature.
     /// The kernel gives only a number, so each feature is tried in a table that never takes effect.
     pub fn explain_guard_failure<T>(&self, error: Error) -> Result<T> {
         let may_be_missing = |error: &Error| {
@@ -149,13 +149,13 @@ impl Netfilter {
         let request = NfTablesMessage::GetSetElement(sets::message(set, []));
         let mut elements =
             self.list(Place::guard(set.table), request, |reply| Some(sets::read(set, reply)))?.concat();
-        // A hash table that is resized during the dump repeats some.
+        // A hash table that is resized during the dump repeats some elements.
         elements.sort();
         elements.dedup_by(|a, b| a.0 == b.0);
         Ok(elements)
     }
 
-    /// Each network that `table` serves, with the packets of it that the table has turned away.
+    /// Each network that `table` serves, with the number of its packets that the table has turned away.
     pub fn guard_refusals(&self, table: Table) -> Result<Vec<(String, u64)>> {
         let rules = self.rules(Place::guard(table), Some(REFUSE))?;
         let counted = rules

@@ -2,8 +2,8 @@
 
 use crate::kernel::netlink::octets;
 use crate::kernel::nft::encode::{
-    address_type_is, compare, conntrack_bit, is_family, lookup, mask, meta, original, other, payload,
-    verdict, with_byte, word,
+    DESTINATION_PORT, address_type_is, compare, conntrack_bit, is_family, lookup, mask, meta, original,
+    other, payload, verdict, with_byte, word,
 };
 use crate::kernel::nft::uapi::*;
 use crate::model::Family;
@@ -60,6 +60,9 @@ pub enum Rewriting {
 
 /// Puts the dialled address and port back into a TCP packet, and corrects its checksums.
 fn undo_dnat(family: Family) -> Vec<Expressions> {
+    // Offsets in a header, and for the fields that are overwritten their lengths too.
+    const IPV4_DESTINATION: (u32, u32) = (16, 4);
+    const IPV6_DESTINATION: (u32, u32) = (24, 16);
     const IPV4_CHECKSUM: u32 = 10;
     const TCP_CHECKSUM: u32 = 16;
     let store = |base: i32, (offset, length): (u32, u32), checksum: Option<u32>, flags: u32| {
@@ -75,12 +78,12 @@ fn undo_dnat(family: Family) -> Vec<Expressions> {
         ];
         other("payload", &numbers)
     };
-    let (address, checksum) = family.pick(((16, 4), Some(IPV4_CHECKSUM)), ((24, 16), None));
+    let (address, checksum) = family.pick((IPV4_DESTINATION, Some(IPV4_CHECKSUM)), (IPV6_DESTINATION, None));
     vec![
         load(Field::DialledAddress(family), 0),
         store(libc::NFT_PAYLOAD_NETWORK_HEADER, address, checksum, NFT_PAYLOAD_L4CSUM_PSEUDOHDR),
         load(Field::DialledPort, 0),
-        store(libc::NFT_PAYLOAD_TRANSPORT_HEADER, (2, 2), Some(TCP_CHECKSUM), 0),
+        store(libc::NFT_PAYLOAD_TRANSPORT_HEADER, DESTINATION_PORT, Some(TCP_CHECKSUM), 0),
     ]
 }
 
