@@ -27,6 +27,9 @@ install_units() {
     expect "gc's unit" enabled "$(systemctl is-enabled $GC)"
     expect "the daemon's unit" disabled "$(systemctl is-enabled $DAEMON)"
     systemctl enable $DAEMON
+    # The daemon starts only if its sandbox allows the packet socket of a reattached LAN alloc's probe.
+    mkdir /etc/systemd/system/$DAEMON.d
+    printf '[Service]\nExecStartPre=/usr/bin/perl -e "socket(S, 17, 2, 0) or die"\n' >/etc/systemd/system/$DAEMON.d/probe.conf
     attach 8001
     echo "vm: units: installed under $(systemctl --version | head -1)"
 }
