@@ -20,7 +20,8 @@ AutoReqProv: no
 
 %description
 One static executable for bridge, IPAM, port mapping and firewall rules, with
-leases keyed by allocation ID. This package frees stale leases at each boot.
+leases keyed by allocation ID, an address guard, and address pools that span
+a cluster or a LAN. This package frees stale leases at each boot.
 "allocnet install" puts the plugin where Nomad finds it.
 
 %install

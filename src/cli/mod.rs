@@ -39,7 +39,7 @@ enum Command {
     Daemon(daemon::Arguments),
     /// Free one lease by hand
     Release(release::Arguments),
-    /// Manage cluster pools, whose addresses every node can reach
+    /// Manage the address pools that span a cluster or a LAN
     Pool(pool::Arguments),
     /// Copy allocnet into the folder of CNI plugins, or upgrade it there
     Install(install::Arguments),
