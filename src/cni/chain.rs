@@ -34,6 +34,8 @@ impl Chain {
 
         // A file with one plugin has no list, and go-cni caches it as it is.
         let configs = member(&list, "plugins").as_array().map_or(std::slice::from_ref(&list), Vec::as_slice);
+        // Of several versions, the result has the one that the runtime chose.
+        let versioned = if member(&list, "cniVersions").is_null() { &list } else { &cached["result"] };
         let plugin = |config: &Value| {
             let kind = Field::root(config).get("type")?;
             let name = kind.required(Field::text)?;
@@ -42,8 +44,8 @@ impl Chain {
             }
             let mut plugin =
                 Plugin { kind: name.into(), config: config.as_object().cloned().unwrap_or_default() };
-            for key in ["name", "cniVersion"] {
-                plugin.config.insert(key.into(), member(&list, key).clone());
+            for (key, source) in [("name", &list), ("cniVersion", versioned)] {
+                plugin.config.insert(key.into(), member(source, key).clone());
             }
             plugin.grant(member(config, "capabilities"), &cached["capabilityArgs"]);
             if chooses_addresses(config) {
@@ -115,6 +117,7 @@ mod tests {
             "config": BASE64_STANDARD.encode(list.to_string()),
             "cniArgs": [["IgnoreUnknown", "true"], ["RULES", "{\"a\":\"b=c\"}"]],
             "capabilityArgs": {"portMappings": [1], "dns": {}},
+            "result": {"cniVersion": "1.1.0"},
         });
         Chain::from_cache(cached.to_string().as_bytes(), &[[10, 0, 0, 2].into()])
     }
@@ -143,6 +146,15 @@ mod tests {
     fn a_config_without_a_list_is_a_chain_of_one() {
         let inputs = inputs(&json!({"name": "apps", "cniVersion": "1.0.0", "type": "allocnet"}));
         assert_eq!((inputs.len(), &inputs[0]["args"]["cni"]["ips"]), (1, &json!(["10.0.0.2"])));
+    }
+
+    #[test]
+    fn of_several_versions_the_runtimes_choice_counts() {
+        let mut list =
+            json!({"name": "apps", "cniVersions": ["1.1.0", "9.0.0"], "plugins": [{"type": "firewall"}]});
+        assert_eq!(inputs(&list)[0]["cniVersion"], "1.1.0");
+        list["cniVersion"] = json!("0.4.0");
+        assert_eq!(inputs(&list)[0]["cniVersion"], "1.1.0");
     }
 
     #[test]
