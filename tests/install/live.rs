@@ -83,12 +83,24 @@ fn uninstall_refuses_while_an_attachment_depends_on_allocnet() {
         assert_eq!(host.snapshot(), before);
     }
 
+    assert_eq!(host.run("uninstall --dry-run --json").json()["dry_run"], true);
+
     // A dead one is no reason to refuse, and is not left behind either.
     node.destroy(&web);
     assert!(node.sh("nft list ruleset").contains("8080"));
     host.run("uninstall").ok();
     assert!(!node.sh("nft list ruleset").contains(" 8080 "));
     assert!(node.leases().is_empty());
+}
+
+#[test]
+fn uninstall_warns_that_a_pools_blocks_stay_claimed() {
+    let host = Host::with_placeholders();
+    host.run("install").ok();
+    let state = include_str!("../fixtures/pools-0.2.0/pools/mesh/state.jsonl");
+    host.node.write("/var/lib/allocnet/pools/mesh/state.jsonl", state);
+
+    assert_says(&host.run("uninstall --dry-run").success().stderr, &["allocnet pool leave mesh"]);
 }
 
 #[test]

@@ -2,7 +2,8 @@
 
 use super::install::{Common, Report};
 use crate::cli::open_node;
-use crate::install;
+use crate::cluster::host::disk;
+use crate::install::{self, Plan};
 use crate::model::listed;
 use crate::ops::liveness::survey::Entry;
 use std::io::Write;
@@ -26,7 +27,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
     let folders = common.folders(&node)?;
     let _lock = if folders.bin.exists() { common.lock(&folders)? } else { None };
     let plan = install::plan_uninstall(&folders)?;
-    let mut report = Report::default();
+    let mut report = Report::of_applying(Plan::default(), common.dry_run);
     if plan.changes.is_empty() {
         report = Report::of_applying(plan, common.dry_run);
         report.notes.push(format!("allocnet is not installed in {}.", folders.bin.display()));
@@ -45,6 +46,8 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
         dependents = install::dependents(&node)?;
     }
     if report.errors.is_empty() {
+        let pools = disk::joined(&node.store).unwrap_or_default();
+        report.warnings.extend(pools.iter().map(|pool| still_in_pool(&pool.membership.definition.name)));
         report.notes.extend(left_behind(&dependents));
         report.notes.push(format!(
             "The history and records stay in {}, and any nftables tables named allocnet until the next boot.",
@@ -63,6 +66,12 @@ fn refusal(dependents: &[Entry]) -> String {
     let more = (dependents.len() > NAMED).then(|| format!("and {} more", dependents.len() - NAMED));
     let names = listed(dependents.iter().take(NAMED).map(name).chain(more));
     format!("attachments depend on allocnet: {names}; drain the node first, or add --force")
+}
+
+fn still_in_pool(name: &str) -> String {
+    format!(
+        "this node's blocks in the cluster pool {name} stay claimed; run `allocnet pool leave {name}` from a copy of allocnet"
+    )
 }
 
 fn left_behind(dependents: &[Entry]) -> Vec<String> {
