@@ -10,7 +10,7 @@ mod docker;
 mod environment;
 mod nodes;
 mod nomad;
-mod placements;
+pub mod placements;
 mod tls;
 mod transport;
 mod variables;

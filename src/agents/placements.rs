@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 /// Only the parts that are read, since each alloc carries its whole job.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Placed {
+pub struct Placed {
     #[serde(rename = "ID")]
     id: String,
     #[serde(rename = "JobID")]
@@ -56,7 +56,7 @@ impl Nomad {
     }
 }
 
-fn read_client(node: &Value, allocs: Vec<Alloc>) -> std::result::Result<Client, String> {
+pub fn read_client(node: &Value, allocs: Vec<Alloc>) -> std::result::Result<Client, String> {
     let mut host_networks: BTreeMap<String, HostNetwork> = BTreeMap::new();
     for (name, network) in node["HostNetworks"].as_object().into_iter().flatten() {
         host_networks.entry(name.clone()).or_default().cidr = text(&network["CIDR"]).parse().ok();
@@ -86,7 +86,7 @@ fn requested_ports(network: &Value) -> impl Iterator<Item = &Value> {
     items(&network["ReservedPorts"]).chain(items(&network["DynamicPorts"]))
 }
 
-fn read_alloc(placed: Placed) -> Alloc {
+pub fn read_alloc(placed: Placed) -> Alloc {
     let shared = &placed.allocated_resources["Shared"];
     let host_network = |label: &Value| {
         let asked =

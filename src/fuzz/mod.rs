@@ -2,10 +2,12 @@
 //! and checks what must be true of anything that the parser accepts.
 
 mod lan;
+mod nomad;
 mod pools;
 mod rules;
 
 pub use lan::*;
+pub use nomad::*;
 pub use pools::*;
 pub use rules::*;
 
@@ -131,10 +133,12 @@ mod tests {
             lan_frame,
             lan_record,
             libcni_cache,
+            nomad_node,
             pool_paths,
             pool_record,
             pool_state,
             port_list,
+            process_files,
             resolv_conf,
             result,
             saved_table,

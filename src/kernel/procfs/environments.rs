@@ -17,7 +17,7 @@ pub struct Tasks {
 }
 
 /// The allocs that the content of a process's `environ` names.
-pub(super) fn allocs_in(environment: &[u8]) -> impl Iterator<Item = &str> {
+pub fn allocs_in(environment: &[u8]) -> impl Iterator<Item = &str> {
     let values = environment.split(|byte| *byte == 0).filter_map(|pair| pair.strip_prefix(VARIABLE));
     values.filter_map(|value| str::from_utf8(value).ok()).filter(|id| is_uuid(id))
 }

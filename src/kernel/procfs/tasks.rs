@@ -81,8 +81,12 @@ impl Owners {
 
 /// The alloc whose shared folder, `.../ID/alloc`, the process has at /alloc.
 fn mounted_alloc(pid: u32) -> Option<String> {
-    let mounts = fs::read(format!("/proc/{pid}/mountinfo")).ok()?;
-    String::from_utf8_lossy(&mounts).lines().find_map(|line| {
+    alloc_in_mounts(&fs::read(format!("/proc/{pid}/mountinfo")).ok()?)
+}
+
+/// The same, by the content of the process's `mountinfo`.
+pub fn alloc_in_mounts(mounts: &[u8]) -> Option<String> {
+    String::from_utf8_lossy(mounts).lines().find_map(|line| {
         let mut fields = line.split(' ').skip(3);
         let (source, target) = (fields.next()?, fields.next()?);
         let (_, id) = source.strip_suffix("/alloc")?.rsplit_once('/')?;
