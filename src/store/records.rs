@@ -182,11 +182,11 @@ impl Store {
         let key = &record.key;
         let (from, to) = (self.path_in(RECORDS, key), self.path_in(HINTS, key));
         let has_spare = self.path_in(SPARES, key).exists();
-        self.remove_spare(key);
         if files::in_folder(&to, || std::fs::rename(&from, &to)).is_err() {
             // A hint is a courtesy. The record must go, on a full disk too.
-            return files::remove(&from);
+            return files::remove(&from).inspect(|()| self.remove_spare(key));
         }
+        self.remove_spare(key);
         // The spare may have stood in for a torn file, which is no hint.
         if has_spare {
             drop(record.addresses().iter().try_for_each(|address| self.add_hint(key, address.ip())));

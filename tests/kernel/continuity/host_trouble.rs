@@ -93,6 +93,25 @@ fn check_passes_with_an_unusable_state_folder(role: Role) {
     }
 }
 
+#[test]
+fn ports_that_a_new_sandbox_withdrew_on_a_read_only_disk_stay_withdrawn() {
+    let (node, network) = nomad_node(Role::Native);
+    let network = network.with_ipam(json!({"dataDir": "/run/cni"}));
+    let old = node.workload(&network, "old", [tcp(8080, 80)]);
+    let task = node.start_task(&old);
+    let heir = node.workload(&network, "heir", [tcp(8080, 80)]);
+    drop(task);
+    let moved = old.sandbox.clone().with_path("/run/netns/moved").with_args("IP=172.26.64.77");
+    node.create(&moved);
+    node.sh("mount -o remount,bind,ro /var/lib");
+
+    assert!(!node.add(&network, &moved).status.success());
+
+    node.sh("mount -o remount,bind,rw /var/lib; nft flush ruleset");
+    node.check(&network, &heir).ok();
+    assert_eq!(node.outside().try_tcp(HOST_V4, 8080, PATIENCE / 10).unwrap().name, "heir");
+}
+
 fn a_del_on_a_read_only_disk_is_not_undone(role: Role) {
     let (node, network) = nomad_node(role);
     let old = node.workload(&network, "old", [tcp(8080, 80), tcp(8081, 80)]);
