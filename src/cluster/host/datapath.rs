@@ -83,22 +83,23 @@ pub fn repair(node: &Node, pool: &str) -> Result<Converged> {
 }
 
 /// Leaving removes the pool's table last. From then on another pool may use the same subnets.
-pub fn has_finished_leaving(node: &Node, membership: &Membership) -> bool {
-    let has_table = || -> Result<bool> {
-        Ok(!node.netfilter()?.rules_of(&firewall::table_name(&membership.definition), None)?.is_empty())
-    };
-    !membership.joined && !has_table().unwrap_or(false)
+pub fn has_finished_leaving(node: &Node, membership: &Membership) -> Result<bool> {
+    let table = firewall::table_name(&membership.definition);
+    Ok(!membership.joined && node.netfilter()?.rules_of(&table, None)?.is_empty())
 }
 
 /// What was, or would be, repaired in each pool that the node is in or is leaving, and what failed.
 pub fn repair_all(node: &Node, dry_run: bool) -> (Vec<String>, Vec<String>) {
     let (mut repaired, mut errors) = (Vec::new(), Vec::new());
     for pool in node.store.pool_names().map_err(|error| errors.push(error.to_string())).unwrap_or_default() {
+        let converge_or_repair = || if dry_run { converge(node, &pool, true) } else { repair(node, &pool) };
         let converged = match disk::membership(&node.store, &pool) {
             Ok(None) => continue,
-            Ok(Some(membership)) if has_finished_leaving(node, &membership) => continue,
-            _ if dry_run => converge(node, &pool, true),
-            _ => repair(node, &pool),
+            Ok(Some(left)) if !left.joined => match has_finished_leaving(node, &left) {
+                Ok(true) => continue,
+                finished => finished.and_then(|_| converge_or_repair()),
+            },
+            _ => converge_or_repair(),
         };
         match converged {
             Ok(converged) => repaired.extend(converged.describe(&pool)),

@@ -164,10 +164,10 @@ pub fn delete(registry: &Registry) -> Result<()> {
     let index = listing.index_of(Entry::Definition).unwrap_or(0);
     registry.apply(&Change::Delete { entry: Entry::Definition, index })?;
     // A node takes up a claim only from a list with the definition, so this list shows every such claim.
-    let rest = registry.list(None)?;
-    if let Err(error) = refuse_if_taken(&rest) {
-        return registry.write(Entry::Definition, &Kind::Routed(definition), 0).and(Err(error));
-    }
+    let rest = match registry.list(None).and_then(|rest| refuse_if_taken(&rest).map(|()| rest)) {
+        Ok(rest) => rest,
+        Err(error) => return registry.write(Entry::Definition, &Kind::Routed(definition), 0).and(Err(error)),
+    };
     let mut entries = rest.entries.into_iter().filter(|(entry, _)| *entry != Entry::Definition);
     entries.try_for_each(|(entry, index)| registry.apply(&Change::Delete { entry, index }).map(drop))
 }
@@ -181,7 +181,7 @@ pub fn leave(node: &Node, registry: Registry) -> Result<Vec<String>> {
     let locks = (folder.lock_blocks()?, folder.lock_state()?);
     let mut state = disk::load(&node.store, &pool)?.ok_or_else(not_in)?;
     let before = state.membership.clone();
-    let was_removed = datapath::has_finished_leaving(node, &before);
+    let was_removed = datapath::has_finished_leaving(node, &before)?;
     if !was_removed {
         refuse_if_in_use(node, &before.definition)?;
     }

@@ -41,10 +41,12 @@ pub struct LanPools {
     followed: Arc<Mutex<BTreeMap<String, Followed>>>,
 }
 
-fn spawn(pool: &str, work: impl FnOnce() + Send + 'static) {
-    if let Err(error) = thread::Builder::new().spawn(work) {
+/// Returns whether the thread has started.
+fn spawn(pool: &str, work: impl FnOnce() + Send + 'static) -> bool {
+    let report = |error: &std::io::Error| {
         Line::error("pool_problem", format!("cannot start a thread for pool {pool}: {error}")).write();
-    }
+    };
+    thread::Builder::new().spawn(work).inspect_err(report).is_ok()
 }
 
 impl LanPools {
@@ -68,16 +70,20 @@ impl LanPools {
     }
 
     fn start(&self, name: &str) -> Followed {
-        let start = || {
-            let (registry, (settler, wakes)) = (Registry::new(&self.nomad, name), mpsc::channel());
-            let keeper = Arc::new(Keeper::new(registry.clone(), &self.board.settings));
-            let followed = Followed { keeper: keeper.clone(), settler: settler.clone() };
-            let (pools, board) = (self.clone(), self.board.clone());
-            spawn(name, move || pools.settle(&keeper, &wakes));
+        let mut all = self.followed();
+        if let Some(followed) = all.get(name) {
+            return followed.clone();
+        }
+        let (registry, (settler, wakes)) = (Registry::new(&self.nomad, name), mpsc::channel());
+        let keeper = Arc::new(Keeper::new(registry.clone(), &self.board.settings));
+        let followed = Followed { keeper: keeper.clone(), settler: settler.clone() };
+        let (pools, board) = (self.clone(), self.board.clone());
+        // Without its settler no claim would be released, so the next request tries again.
+        if spawn(name, move || pools.settle(&keeper, &wakes)) {
             spawn(name, move || watch(&board, &registry, |_| settler.send(None).is_ok()));
-            followed
-        };
-        self.followed().entry(name.into()).or_insert_with(start).clone()
+            all.insert(name.into(), followed.clone());
+        }
+        followed
     }
 
     pub fn ask(&self, caller: Caller, name: &str, request: Value) {
@@ -87,7 +93,9 @@ impl LanPools {
         let Followed { keeper, settler } = self.start(name);
         match request {
             Request::Settle => drop(settler.send(Some(caller))),
-            Request::Claim(changes) => spawn(name, move || caller.reply(keeper.claim(&changes))),
+            Request::Claim(changes) => {
+                spawn(name, move || caller.reply(keeper.claim(&changes)));
+            }
             Request::Offer { attachment, requested, in_use } => {
                 spawn(name, move || caller.reply(keeper.offer(attachment, &requested, &in_use)));
             }
@@ -98,9 +106,12 @@ impl LanPools {
         let (board, name) = (&self.board, keeper.pool());
         let source = format!("LAN pool {name}");
         let problem = |text: String| Line::warning("pool_problem", text).with(json!({ "pool": name }));
-        let mut settler = match Settler::new(keeper) {
-            Ok(settler) => settler,
-            Err(error) => return board.post(&source, vec![problem(error.to_string())]),
+        let mut settler = loop {
+            match Settler::new(keeper) {
+                Ok(settler) => break settler,
+                Err(error) => board.post(&source, vec![problem(error.to_string())]),
+            }
+            thread::sleep(FIRST_RETRY);
         };
         let mut retry = FIRST_RETRY;
         loop {

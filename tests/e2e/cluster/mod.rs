@@ -7,6 +7,7 @@ mod bad_input;
 mod claims;
 mod clients;
 mod egress;
+mod failed_reads;
 mod faults;
 mod firewalls;
 mod lan;

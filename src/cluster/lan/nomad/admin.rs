@@ -55,10 +55,11 @@ pub fn delete(registry: &Registry, definition: Definition) -> Result<()> {
     refuse_if_held(&read_claims(registry, &listing)?)?;
     registry.delete(Entry::Definition, listing.index_of(Entry::Definition).unwrap_or(0))?;
     // An ADD may have won a claim meanwhile.
-    let rest = read_claims(registry, &registry.list(None)?)?;
-    if let Err(error) = refuse_if_held(&rest) {
-        return registry.write(Entry::Definition, &Kind::Lan(definition), 0).and(Err(error));
-    }
+    let rest = registry.list(None).and_then(|listing| read_claims(registry, &listing));
+    let rest = match rest.and_then(|rest| refuse_if_held(&rest).map(|()| rest)) {
+        Ok(rest) => rest,
+        Err(error) => return registry.write(Entry::Definition, &Kind::Lan(definition), 0).and(Err(error)),
+    };
     rest.into_iter()
         .try_for_each(|(address, stored)| registry.delete(Entry::Address(address), stored.index).map(drop))
 }

@@ -83,6 +83,26 @@ fn a_frozen_daemon_fails_add_in_time_and_a_killed_add_leaks_no_claim() {
 }
 
 #[test]
+fn claims_are_released_although_the_daemon_could_not_read_the_node_at_first() {
+    let site = Site::start();
+    let member = site.member("198.18.0.11");
+    let (node, daemon) = (&member.node, site.daemon(&member, "--pool home"));
+    daemon.wait_for("pool_problem", "home");
+    let boot = node.read("/run/node/boot_id");
+    node.write("/run/node/boot_id", "");
+    site.pool(&home(150)).ok();
+    wait_until("the daemon follows the pool", || node.exists(&format!("{NOTES}/definition.json")));
+    daemon.wait_for("pool_problem", "boot_id");
+    node.write("/run/node/boot_id", boot);
+
+    let sandbox = node.sandbox();
+    node.add(&macvlan(), &sandbox).ok();
+    node.del(&macvlan(), &sandbox).ok();
+
+    wait_for_holders(&site, &[]);
+}
+
+#[test]
 fn a_lost_claim_or_note_is_made_again_and_a_moved_address_is_given_up() {
     let site = Site::start();
     site.pool(&home(150)).ok();
