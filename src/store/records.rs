@@ -3,7 +3,9 @@
 use super::{Result, Store, files};
 use crate::model::{Assigned, FORMAT, Key, Record, Sections};
 use serde::{Deserialize, Serialize};
+use std::cell::RefCell;
 use std::fs::OpenOptions;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Write;
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
@@ -59,9 +61,28 @@ fn identity(path: &Path) -> Option<Vec<u8>> {
     Some(format!("{} {} {}.{}", file.dev(), file.ino(), file.mtime(), file.mtime_nsec()).into())
 }
 
+/// Records of this size have hundreds of mappings, and take milliseconds to parse.
+const LARGE_RECORD: usize = 16 << 10;
+
+thread_local! {
+    /// The last large record, with the hash of its file. A call reads its own record several times.
+    static LAST_LARGE: RefCell<Option<(u64, Record)>> = const { RefCell::new(None) };
+}
+
+fn parse_record(bytes: &[u8]) -> serde_json::Result<Record> {
+    if bytes.len() < LARGE_RECORD {
+        return serde_json::from_slice(bytes);
+    }
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(bytes);
+    LAST_LARGE.with_borrow_mut(|last| match last.take().filter(|(known, _)| *known == hash) {
+        Some(known) => Ok(last.insert(known).1.clone()),
+        None => serde_json::from_slice(bytes).inspect(|record: &Record| *last = Some((hash, record.clone()))),
+    })
+}
+
 fn read_record(path: &Path, key: &Key) -> Result<Stored> {
     let Some(bytes) = files::read(path)? else { return Ok(Stored::Missing) };
-    Ok(match serde_json::from_slice::<Record>(&bytes) {
+    Ok(match parse_record(&bytes) {
         Ok(record) if record.format == FORMAT && record.key == *key => Stored::Record(record.into()),
         _ => match serde_json::from_slice(&bytes) {
             Ok(Header { format }) if format > FORMAT => Stored::Newer(format),

@@ -144,7 +144,8 @@ pub fn apply(node: &Node, host: &HostLock, before: &Record, after: &Record) -> R
     let present = read_slots(node, &slots)?;
     let known: HashMap<String, &Record> =
         rivals.iter().chain([after]).map(|record| (record.key.veth(), record)).collect();
-    if meets_an_unknown_owner(node, &wanted, &present, &known)? {
+    let is_in_place = wanted == present;
+    if !is_in_place && meets_an_unknown_owner(node, &wanted, &present, &known)? {
         return rebuild(node, host, Some(after));
     }
     let may_remove = |element: &Element| match known.get(element.owner()) {
@@ -159,7 +160,9 @@ pub fn apply(node: &Node, host: &HostLock, before: &Record, after: &Record) -> R
         .into_iter()
         .map(|rule| Change::AddRule(Table::Inet, rule.clone()))
         .collect();
-    changes.extend(difference(&wanted, &present, may_remove));
+    if !is_in_place {
+        changes.extend(difference(&wanted, &present, may_remove));
+    }
     node.netfilter()?.commit(&changes)?;
     log_takeovers(node, &changes, &known, after);
     Ok(outdated_flows(&changes, &present))
