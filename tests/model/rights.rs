@@ -81,6 +81,8 @@ impl World {
         for operation in operations {
             if let Operation::Del(slot) = operation
                 && let Some(live) = self.slots[*slot].as_ref().filter(|one| one.is_live())
+                // The reference host-local takes an address that a hint keeps, and the hint outlasts the DEL.
+                && live.plan.maker != Maker::Reference
             {
                 self.handed_out.retain(|(_, address)| !live.addresses.contains(address));
             }

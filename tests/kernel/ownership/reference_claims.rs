@@ -40,6 +40,26 @@ fn a_claim_keeps_its_address_through_a_reboot_ahead_of_an_older_hint() {
 }
 
 #[test]
+fn a_hint_keeps_its_address_after_the_reference_plugins_have_borrowed_it() {
+    let (mut node, network) = nomad_node(Role::DropIn);
+    let web = node.sandbox();
+    let address = node.add(&network, &web).ipv4();
+    node.reboot();
+    node.gc();
+    let borrower = node.sandbox().with_args(&format!("IgnoreUnknown=1;IP={address}"));
+    node.add(&network.served_by(Role::Reference), &borrower).ok();
+    node.gc();
+    node.del(&network, &borrower).ok();
+
+    // The round-robin would come to the address next.
+    node.write(&format!("{CLAIMS}/last_reserved_ip.0"), "172.26.64.1");
+    assert_ne!(node.add(&network, &node.sandbox()).ipv4(), address);
+
+    node.create(&web);
+    assert_eq!(node.add(&network, &web).ipv4(), address);
+}
+
+#[test]
 fn a_claim_of_an_earlier_boot_takes_no_address_that_was_leased_from_another_folder() {
     let ipam = json!({"type": "host-local", "subnet": SUBNET_V4, "dataDir": "/run/cni"});
     let (node, network) =
