@@ -192,14 +192,19 @@ fn spare_other_flows(role: Role, more_flows: u32) {
     let (node, network) = dual_stack_node(role);
     let _peer = node.outside().serve(5353, "peer");
     let other = node.workload(&network, "other", [udp(5354, 80), on(SECOND_HOST_V4, udp(5355, 80))]);
+    for timeout in ["udp_timeout", "udp_timeout_stream"] {
+        node.write(&format!("/proc/sys/net/netfilter/nf_conntrack_{timeout}"), "600");
+    }
+    // A mark is lost with its entry. A rule sets it, since `conntrack -U` of version 1.4.7 fails now and then.
+    node.sh("nft 'table inet marker { chain post { type filter hook postrouting priority 0; \
+             meta l4proto udp ct mark set 7; }; }'");
     node.outside().udp(HOST_V4, 5354);
     node.outside().udp(SECOND_HOST_V4, 5355);
     for outside in [OUTSIDE_V4, OUTSIDE_V6] {
         node.inside(&other).udp(outside, 5353);
         node.host().udp(outside, 5353);
     }
-    // A mark is lost with its entry, and the timeout outlasts the test.
-    node.sh("for f in ipv4 ipv6; do conntrack -U -f $f -p udp --mark 7 --timeout 600; done");
+    node.sh("nft delete table inet marker");
     let marked = || node.sh("conntrack -L -p udp --mark 7").lines().count();
     assert_eq!(marked(), 6);
     node.track_flows(more_flows);
