@@ -27,19 +27,19 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> anyhow::Result<ExitCo
     let folders = common.folders(&node)?;
     let _lock = if folders.bin.exists() { common.lock(&folders)? } else { None };
     let plan = install::plan_uninstall(&folders)?;
-    let mut report = Report::of_applying(Plan::default(), common.dry_run);
     if plan.changes.is_empty() {
-        report = Report::of_applying(plan, common.dry_run);
+        let mut report = Report::of_applying(plan, common.dry_run);
         report.notes.push(format!("allocnet is not installed in {}.", folders.bin.display()));
         return report.print(common, out);
     }
     let mut dependents = install::dependents(&node)?;
     if !dependents.is_empty() && !force {
+        let mut report = Report::of_applying(Plan::default(), common.dry_run);
         report.errors.push(refusal(&dependents));
         return report.print(common, out);
     }
 
-    report = Report::of_applying(plan, common.dry_run);
+    let mut report = Report::of_applying(plan, common.dry_run);
     if report.was_applied() {
         report.warnings.extend(install::leave(&node, &folders));
         // A call may have begun before its name was restored.

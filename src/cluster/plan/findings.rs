@@ -88,7 +88,7 @@ pub fn absent_owner(definition: &Definition, block: Block, node: &str) -> Findin
     let (name, block) = (&definition.name, definition.describe(block));
     let cause = format!("block {block} of pool {name} belongs to the node {node}, which Nomad does not know");
     let remedy = format!("if that node is off for good, run `allocnet pool release {name} {block}`");
-    Finding::problem(block, cause, remedy).only_a_warning_if(true)
+    Finding::warning(block, cause, remedy)
 }
 
 pub fn nearly_full(state: &State) -> Option<Finding> {

@@ -46,7 +46,7 @@ pub fn abandoned(pool: &str, address: IpAddr, claim: &Claim, standing: &Standing
     let Standing::Over(status) = standing else { return None };
     let cause = format!("{address} of the LAN pool {pool} is {claim}, for which Nomad says {status}");
     let remedy = format!("start that node's daemon, or run `allocnet pool release {pool} {address}`");
-    Some(Finding::problem(address, cause, remedy).only_a_warning_if(true))
+    Some(Finding::warning(address, cause, remedy))
 }
 
 pub fn nearly_full(definition: &Definition, claims: &Claims) -> Vec<Finding> {
@@ -58,7 +58,7 @@ pub fn nearly_full(definition: &Definition, claims: &Claims) -> Vec<Finding> {
             let cause =
                 format!("{claimed} of the {capacity} addresses in {set} of the LAN pool {pool} are claimed");
             let remedy = format!("see `allocnet pool show {pool}`, and release what is not needed");
-            found.push(Finding::problem(&set, cause, remedy).only_a_warning_if(true));
+            found.push(Finding::warning(&set, cause, remedy));
         }
     }
     found
