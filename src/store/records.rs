@@ -231,6 +231,15 @@ impl Store {
         files::write_json(&self.path_in(HINTS, key), &Hint { lease: HintedLease { addresses } })
     }
 
+    /// An empty hint keeps no address, and says only that `key` was here. An existing hint stays as it is.
+    pub fn leave_empty_hint(&self, key: &Key) -> Result<()> {
+        files::append(&self.path_in(HINTS, key), b"").map(drop)
+    }
+
+    pub fn has_empty_hint(&self, key: &Key) -> bool {
+        self.path_in(HINTS, key).metadata().is_ok_and(|file| file.len() == 0)
+    }
+
     pub fn remove_hint(&self, key: &Key) -> Result<()> {
         files::remove(&self.path_in(HINTS, key))
     }

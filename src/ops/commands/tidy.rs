@@ -29,7 +29,7 @@ pub fn tidy(node: &Node, pools: &[Pool], records: &[&Record]) -> Result<()> {
     claimants::reindex(node, records)
 }
 
-/// Returns the attachments that still have a hint.
+/// Returns the attachments whose hints still keep addresses.
 fn trim_hints(node: &Node) -> Result<HashSet<Key>> {
     let mut hints = node.store.hints()?;
     hints.sort_by_key(|(_, since)| Reverse(*since));
@@ -41,6 +41,7 @@ fn trim_hints(node: &Node) -> Result<HashSet<Key>> {
             node.store.remove_hint(&key)?;
         }
     }
+    kept.retain(|key| !node.store.has_empty_hint(key));
     Ok(kept)
 }
 

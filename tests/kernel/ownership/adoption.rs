@@ -49,6 +49,69 @@ fn assert_no_reference_rules(node: &Node, sandbox: &Sandbox, addresses: &[std::n
 }
 
 #[test]
+fn an_id_that_returns_between_its_freeing_and_the_sweep_leaves_no_rules() {
+    for (has_record, by_gc) in [(true, true), (true, false), (false, true), (false, false)] {
+        let (node, reference) = nomad_node(Role::Reference);
+        let web = node.workload(&reference, "old", [tcp(8080, 80)]);
+        if has_record {
+            node.gc();
+        }
+        let (web, addresses) = node.lose(web);
+        node.age_claims(&format!("{CLAIMS}/*"));
+        let unswept = node.sh("iptables-save");
+        node.allocnet(&if by_gc { vec!["gc"] } else { vec!["release", &web.id] }).ok();
+        // As the rules are when the ADD overtakes the sweep, or the sweep is killed.
+        node.write("/run/unswept", unswept);
+        node.sh("iptables-restore /run/unswept");
+
+        node.create(&web);
+        let web = web.with_args(&format!("IgnoreUnknown=1;IP={}", addresses[0]));
+        let web = node.attach(&switched(&reference), "new", web);
+        assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "new");
+        node.del(&switched(&reference), &web).ok();
+
+        assert_no_reference_rules(&node, &web, &addresses);
+    }
+}
+
+#[test]
+fn a_return_from_the_reference_bridge_over_allocnets_ipam_leaves_no_rules() {
+    let (node, network) = nomad_node(Role::DropIn);
+    let mut mixed = network.clone();
+    for plugin in ["bridge", "firewall", "portmap"] {
+        std::os::unix::fs::symlink(reference_plugins().join(plugin), node.disk().join(plugin)).unwrap();
+    }
+    mixed.plugin_folders.push(node.disk().into());
+    let (web, addresses) = node.lose(node.workload(&mixed, "old", [tcp(8080, 80)]));
+    assert_has(&node.sh("iptables-save -t nat"), &["CNI-DN-"]);
+
+    node.create(&web);
+    let web = node.attach(&network, "new", web);
+    assert_eq!(web.added.addresses(), addresses);
+    assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "new");
+    node.del(&network, &web).ok();
+
+    assert_no_reference_rules(&node, &web, &addresses);
+}
+
+#[test]
+fn a_second_interface_that_returns_spares_the_rules_of_the_first() {
+    let (node, reference) = nomad_node(Role::Reference);
+    let web = node.workload(&reference, "web", [tcp(8080, 80)]);
+    let (claim, hint) =
+        (format!("{CLAIMS}/172.26.64.9"), format!("/var/lib/allocnet/hints/nomad:{}:eth1.json", web.id));
+    node.write(&claim, format!("{}\r\neth1", web.id));
+    node.allocnet(&["release", "--force", "172.26.64.9"]).ok();
+    assert_eq!(node.read(&hint), "");
+
+    let second = Sandbox { ifname: "eth1".into(), ..Sandbox::named(&web.id) };
+    node.add(&switched(&reference), &second).ok();
+
+    assert!(!node.exists(&hint));
+    assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "web");
+}
+
+#[test]
 fn del_needs_no_check_no_cache_and_no_namespace() {
     let (node, reference) = nomad_node(Role::Reference);
     let present = node.workload(&reference, "present", [tcp(8080, 80)]);

@@ -3,12 +3,12 @@
 use crate::kernel::conntrack::Flows;
 use crate::kernel::procfs::tasks;
 use crate::kernel::{Device, Sandbox};
-use crate::model::{Key, PoolSpec, Record, Sections};
+use crate::model::{Event, EventKind, Key, PoolSpec, Record, Sections};
 use crate::ops::attachment::free::{Authority, free};
 use crate::ops::attachment::load::{Evidence, load};
 use crate::ops::call::Call;
 use crate::ops::host::address::lease;
-use crate::ops::host::firewall::leftovers;
+use crate::ops::host::firewall::{dead_rules, leftovers};
 use crate::ops::host::link::veth;
 use crate::ops::liveness::observe::{Observer, host_end};
 use crate::ops::liveness::survey::Subject;
@@ -52,6 +52,9 @@ pub fn prepare(
         Ok((record, start))
     };
     let Some(mut record) = found else {
+        if let Err(error) = dead_rules::sweep_before_return(node, lock) {
+            node.log(Event::for_key(EventKind::Warned, key, error.to_string()));
+        }
         if let Some(pool) = spec.pool().filter(|_| matches!(node.store.load(key), Ok(Stored::Torn))) {
             lease::hint_indexed(node, lock, &pool.scope)?;
         }
@@ -85,6 +88,9 @@ pub fn prepare(
         return fresh(Start::Returning);
     }
     node.forget(Flows { of: lease::still_owned(node, &record)?.into_iter().collect(), ..Flows::default() });
+    // The reference bridge may have made the old interface, with allocnet as its IPAM.
+    record.from_reference |=
+        spec.link.is_some() && record.may_have_leftovers() && leftovers::may_exist(node, key)?;
     record.sandbox = id;
     record.host = node.host;
     rename_veth(&mut record);

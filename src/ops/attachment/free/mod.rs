@@ -9,6 +9,7 @@ use crate::kernel::conntrack::Flows;
 use crate::model::{Assigned, Event, EventKind, Record, Sections};
 use crate::ops::attachment::load::{Evidence, load};
 use crate::ops::host::address::lease;
+use crate::ops::host::firewall::dead_rules;
 use crate::ops::liveness::observe::{Observer, host_end};
 use crate::ops::liveness::survey::{self, Entry, Subject};
 use crate::ops::{Node, Result};
@@ -114,6 +115,12 @@ fn free_in(
             freeing::for_new_sandbox(lock.key().id(), &facts, is_detached(observer, &subject)?)
         }
     };
+    if let Some(lock) = taken.as_ref().filter(|_| permission.is_ok() && facts != Facts::EarlierBoot)
+        && !matches!(&subject, Subject::Record(record) if !record.may_have_leftovers())
+    {
+        // The lease goes either way, on a full disk too.
+        drop(dead_rules::await_sweep(node, lock));
+    }
     match (permission, subject, lock) {
         (Err(why), ..) => Ok(Err(why)),
         (Ok(reason), Subject::Claim(pool, claim), _) => {

@@ -264,10 +264,12 @@ pub struct HostOwnership<'a> {
     owned: HashMap<IpAddr, Option<String>>,
     /// The addresses of the attachments whose link allocnet serves.
     served: Vec<(Key, IpNetwork)>,
+    /// The ID of an ADD in progress. Its sandbox is new, and keeps no rule alive by its name alone.
+    returning: Option<&'a str>,
 }
 
 impl<'a> HostOwnership<'a> {
-    pub fn read(node: &'a Node) -> Result<Self> {
+    pub fn read(node: &'a Node, returning: Option<&'a str>) -> Result<Self> {
         let (mut ids, mut owned, mut served) = (HashSet::new(), HashMap::new(), Vec::new());
         for pool in node.pools([])? {
             for claim in pool.claims()? {
@@ -287,7 +289,7 @@ impl<'a> HostOwnership<'a> {
             }
             ids.insert(key.id().into());
         }
-        Ok(Self { observer: Observer::new(node), ids, owned, served })
+        Ok(Self { observer: Observer::new(node), ids, owned, served, returning })
     }
 
     pub fn is_unused(&self, address: IpAddr) -> bool {
@@ -308,8 +310,9 @@ impl<'a> HostOwnership<'a> {
         };
         let is_replaced =
             |former: &IpAddr| self.served.iter().any(|(key, now)| is_its(key) && now.contains(*former));
-        let is_gone =
-            || !self.ids.iter().any(|other| is_it(other)) && !self.observer.has_named_sandbox(id, is_its);
+        let has_sandbox =
+            || !self.returning.is_some_and(is_it) && self.observer.has_named_sandbox(id, is_its);
+        let is_gone = || !self.ids.iter().any(|other| is_it(other)) && !has_sandbox();
         !addresses.is_empty()
             && (addresses.iter().all(is_replaced) || is_gone())
             && addresses.iter().all(|address| has_passed_on(address) || self.is_unused(*address))

@@ -1,7 +1,7 @@
 //! Finding and removing those of the reference plugins' rules whose owner is gone.
 
 use super::leftovers::{
-    MASQUERADE, SPOOF_CHECK, SPOOF_COMMENT, delete, hostport, saved, spoof_check_removal,
+    MASQUERADE, SPOOF_CHECK, SPOOF_COMMENT, delete, hostport, may_exist, saved, spoof_check_removal,
 };
 use crate::kernel::nft::{Change, Listed, Place};
 use crate::kernel::programs::firewalld::Firewalld;
@@ -10,6 +10,7 @@ use crate::model::{Event, EventKind, Family, Record, Spec};
 use crate::ops::host::address::ownership::HostOwnership;
 use crate::ops::{Failures, Node, Result};
 use crate::rules::reference::Saved;
+use crate::store::AttachmentLock;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
@@ -147,11 +148,33 @@ impl Dead {
 /// Finds the reference plugins' rules whose owner is gone, and unless `dry_run` removes them.
 /// Returns a line for each owner.
 pub fn sweep(node: &Node, dry_run: bool) -> Result<Vec<String>> {
+    sweep_with(node, dry_run, None)
+}
+
+/// Notes that a lease is about to be freed ahead of its rules. If its ID is back at its address before
+/// the next sweep, they look alive again, and no DEL knows of them.
+pub fn await_sweep(node: &Node, lock: &AttachmentLock) -> Result<()> {
+    if may_exist(node, lock.key())? {
+        node.store.leave_empty_hint(lock.key())?;
+    }
+    Ok(())
+}
+
+/// Sweeps if [`await_sweep`] has asked for that. Call it before an ADD takes an address.
+pub fn sweep_before_return(node: &Node, lock: &AttachmentLock) -> Result<()> {
+    if node.store.has_empty_hint(lock.key()) {
+        sweep_with(node, false, Some(lock.key().id()))?;
+        node.store.remove_hint(lock.key())?;
+    }
+    Ok(())
+}
+
+fn sweep_with(node: &Node, dry_run: bool, returning: Option<&str>) -> Result<Vec<String>> {
     let present = Present::read(node)?;
     if present.is_empty() {
         return Ok(Vec::new());
     }
-    let (owners, mut dead) = (HostOwnership::read(node)?, Dead::default());
+    let (owners, mut dead) = (HostOwnership::read(node, returning)?, Dead::default());
     present.nat.iter().for_each(|(table, saved)| dead.find_nat(&owners, *table, saved));
     present.filter.iter().for_each(|(table, saved)| dead.find_accepts(&owners, *table, saved));
     present.nftables.iter().for_each(|(place, rule)| dead.find_nftables(&owners, *place, rule));
