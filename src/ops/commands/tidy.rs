@@ -31,17 +31,19 @@ pub fn tidy(node: &Node, pools: &[Pool], records: &[&Record]) -> Result<()> {
 
 /// Returns the attachments whose hints still keep addresses.
 fn trim_hints(node: &Node) -> Result<HashSet<Key>> {
-    let mut hints = node.store.hints()?;
-    hints.sort_by_key(|(_, since)| Reverse(*since));
+    let hints = node.store.hints()?.into_iter();
+    let mut hints: Vec<(bool, Reverse<u64>, Key)> =
+        hints.map(|(key, since)| (node.store.has_empty_hint(&key), Reverse(since), key)).collect();
+    // Empty hints come last, so that they push out no address.
+    hints.sort_by_key(|(is_empty, since, _)| (*is_empty, *since));
     let mut kept = HashSet::new();
-    for (key, since) in hints {
-        if kept.len() < MAX_HINTS && Duration::from_millis(store::now().abs_diff(since)) < HINT_LIFE {
-            kept.insert(key);
-        } else {
+    for (position, (is_empty, Reverse(since), key)) in hints.into_iter().enumerate() {
+        if position >= MAX_HINTS || Duration::from_millis(store::now().abs_diff(since)) >= HINT_LIFE {
             node.store.remove_hint(&key)?;
+        } else if !is_empty {
+            kept.insert(key);
         }
     }
-    kept.retain(|key| !node.store.has_empty_hint(key));
     Ok(kept)
 }
 

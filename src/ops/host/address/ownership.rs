@@ -264,7 +264,7 @@ pub struct HostOwnership<'a> {
     owned: HashMap<IpAddr, Option<String>>,
     /// The addresses of the attachments whose link allocnet serves.
     served: Vec<(Key, IpNetwork)>,
-    /// The ID of an ADD in progress. Its sandbox is new, and keeps no rule alive by its name alone.
+    /// The ID of an ADD in progress. Its new sandbox keeps no rule alive whose addresses are unused.
     returning: Option<&'a str>,
 }
 
@@ -310,8 +310,9 @@ impl<'a> HostOwnership<'a> {
         };
         let is_replaced =
             |former: &IpAddr| self.served.iter().any(|(key, now)| is_its(key) && now.contains(*former));
-        let has_sandbox =
-            || !self.returning.is_some_and(is_it) && self.observer.has_named_sandbox(id, is_its);
+        let is_returning =
+            || self.returning.is_some_and(is_it) && addresses.iter().all(|address| self.is_unused(*address));
+        let has_sandbox = || self.observer.has_named_sandbox(id, is_its) && !is_returning();
         let is_gone = || !self.ids.iter().any(|other| is_it(other)) && !has_sandbox();
         !addresses.is_empty()
             && (addresses.iter().all(is_replaced) || is_gone())
