@@ -140,7 +140,10 @@ impl Stage {
         });
         node.gc();
         let inventory = node.inventory();
-        let changed: Vec<_> = inventory.symmetric_difference(&self.baseline).collect();
+        // The daemon runs on, and may be writing its note at this moment.
+        let is_its_draft = |line: &&String| line.ends_with("/notes/daemon.tmp");
+        let changed: Vec<_> =
+            inventory.symmetric_difference(&self.baseline).filter(|line| !is_its_draft(line)).collect();
         assert!(changed.is_empty(), "left or lost: {changed:#?}");
         self.assert_answers(node, sandbox, *address);
     }

@@ -241,7 +241,9 @@ impl Site {
 /// Returns once the daemon listens for the plugin.
 pub fn start_daemon(node: &Node, node_id: &str, flags: &str) -> Daemon {
     let daemon = Daemon::spawn(node, &mut Site::daemon_command(node_id, flags));
-    wait_until("the daemon listens", || node.read("/proc/1/net/unix").contains("daemon.sock"));
+    // A socket is listed from its `bind` on, and gets this flag with `listen`.
+    let listens = |line: &str| line.ends_with("daemon.sock") && line.split(' ').nth(3) == Some("00010000");
+    wait_until("the daemon listens", || node.read("/proc/1/net/unix").lines().any(listens));
     daemon
 }
 
