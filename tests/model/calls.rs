@@ -116,7 +116,8 @@ impl Calls<'_> {
 
     fn reason_to_refuse(&self, plan: Plan, was_live: bool, outcome: &Outcome) -> &'static str {
         let in_pool = |rival: &&Rival| rival.plan != plan && rival.plan.pool() == plan.pool();
-        let is_full = self.rivals.iter().filter(in_pool).count() >= plan.pool().size();
+        let taken = self.rivals.iter().filter(in_pool).map(|rival| 1 + usize::from(rival.may_take_two));
+        let is_full = taken.sum::<usize>() >= plan.pool().size();
         let holds = self.rivals.iter().any(|rival| rival.plan == plan && rival.holds);
         match outcome.json()["code"].as_u64() {
             Some(100) if is_full && !was_live => "refused: pool full",

@@ -15,6 +15,9 @@ pub struct Rival {
     pub activity: Activity,
     /// It is certain to hold its port.
     pub holds: bool,
+    /// It returns to a claim that no record may explain. Its new sandbox keeps that claim until it has
+    /// its lease, which may be of another address.
+    pub may_take_two: bool,
 }
 
 impl World {
@@ -27,11 +30,17 @@ impl World {
                 steady: false,
                 activity: Activity::Uncertain,
                 holds: false,
+                may_take_two: false,
             };
             let live = match (operation, workload) {
                 (Some(Operation::Start(_, plan)), _) => return Some(newcomer(*plan)),
                 (_, Some(live)) if live.is_live() => live,
-                (Some(Operation::Add(_)), Some(dead)) => return Some(newcomer(dead.plan)),
+                (Some(Operation::Add(_)), Some(dead)) => {
+                    return Some(Rival {
+                        may_take_two: dead.evidence.may_orphan_claim(),
+                        ..newcomer(dead.plan)
+                    });
+                }
                 _ => return None,
             };
             let (plan, evidence) = (live.plan, live.evidence);
@@ -47,7 +56,7 @@ impl World {
                 false if steady && !evidence.out_of_sight => Activity::Idle,
                 _ => Activity::Uncertain,
             };
-            Some(Rival { plan, was_live: true, steady, activity, holds })
+            Some(Rival { plan, was_live: true, steady, activity, holds, may_take_two: false })
         };
         self.slots.iter().enumerate().filter_map(rival).collect()
     }
