@@ -246,3 +246,23 @@ fn an_operation_in_progress_keeps_a_lease_alive() {
     del.finish().ok();
     node.assert_empty();
 }
+
+#[test]
+fn a_blind_gc_puts_back_no_claim_on_an_address_that_has_passed_on() {
+    let bridged = |role| (Network::nomad(role), Network::nomad(Role::Reference));
+    let macvlan = (macvlan_network(), macvlan_network().served_by(Role::Reference));
+    for (ours, reference) in [bridged(Role::Native), bridged(Role::DropIn), macvlan] {
+        let node = Node::boot();
+        let (_, addresses) = node.lose(node.workload(&ours, "dead", []));
+        let requesting = || node.sandbox().with_args(&format!("IgnoreUnknown=1;IP={}", addresses[0]));
+        node.sh("rm -r /var/lib/cni/networks");
+        let _user = node.attach(&reference, "user", requesting());
+        node.sh("rm -r /var/lib/cni/networks");
+        assert_eq!(gc_under(&node, OTHER_PID_NAMESPACE).success().json()["freed"], json!([]));
+
+        node.add(&ours, &requesting()).refused(100, &[]);
+
+        node.gc();
+        node.add(&ours, &requesting()).refused(100, &[]);
+    }
+}

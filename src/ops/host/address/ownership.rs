@@ -2,7 +2,7 @@
 //! of them may be wiped or out of date. So no note hands out an address that the kernel shows in use.
 
 use crate::model::{Assigned, Key, PoolSpec, Record, check_interface};
-use crate::ops::liveness::observe::{Observer, host_end};
+use crate::ops::liveness::observe::{Observer, host_end, is_at};
 use crate::ops::{Node, Result};
 use crate::store::Stored;
 use crate::store::cni::claims::{Claim, Pool};
@@ -174,16 +174,37 @@ impl<'a> Ownership<'a> {
 
     pub fn is_used_by_another(&self, record: &Record, address: IpAddr) -> Result<bool> {
         let Some(users) = self.users()?.get(&address) else { return Ok(false) };
+        let own = self.as_user(record)?;
+        Ok(users.is_empty() || users.iter().any(|user| Some(*user) != own))
+    }
+
+    /// Whether the kernel shows the address in other sandboxes, and not in the record's own.
+    fn has_passed_on(&self, record: &Record, address: IpAddr) -> Result<bool> {
+        // Asked first, so that repairing a whole pool does not list every sandbox for each record.
+        let is_attached = match (&record.link, &record.sandbox) {
+            (Some(_), _) => host_end(self.node, record)?.is_some(),
+            (None, Some(sandbox)) => is_at(&sandbox.path, sandbox)?,
+            // Any user may be the record's own.
+            (None, None) => true,
+        };
+        if is_attached {
+            return Ok(false);
+        }
+        let Some(users) = self.users()?.get(&address) else { return Ok(false) };
+        Ok(!users.is_empty() && self.as_user(record)?.is_none_or(|own| !users.contains(&own)))
+    }
+
+    /// What stands for the record's sandbox in [`Users`].
+    fn as_user(&self, record: &Record) -> Result<Option<u64>> {
         let sandbox = record.sandbox.as_ref().filter(|_| self.node.is_current(record));
-        let own = match (self.is_bridge(), host_end(self.node, record)?, sandbox) {
+        Ok(match (self.is_bridge(), host_end(self.node, record)?, sandbox) {
             (false, _, _) | (true, None, None) => sandbox.map(|sandbox| sandbox.cookie),
             (true, Some(veth), _) => veth.peer_namespace.map(|number| number.unsigned_abs().into()),
             (true, None, Some(id)) => {
                 let number = self.observer.open(id)?.map(|sandbox| self.node.net.id_of(&sandbox));
                 number.transpose()?.flatten().map(|number| number.unsigned_abs().into())
             }
-        };
-        Ok(users.is_empty() || users.iter().any(|user| Some(*user) != own))
+        })
     }
 
     pub fn gaps(&self, record: &Record, address: IpAddr) -> Result<Vec<Gap>> {
@@ -198,6 +219,10 @@ impl<'a> Ownership<'a> {
         // An imported record only fills a vacant entry, since its address may have passed on unseen.
         let needs_entry =
             self.indexed(address)?.is_none_or(|key| key != record.key && record.is_own_attachment());
+        // What is put back goes with the record, and would leave the address's real user unprotected.
+        if (needs_entry || needs_claim) && self.has_passed_on(record, address)? {
+            return Ok(vec![Gap::Lost(address)]);
+        }
         let gaps = [(needs_entry, Gap::Index(address)), (needs_claim, Gap::Claim(address))];
         Ok(gaps.into_iter().filter_map(|(is_missing, gap)| is_missing.then_some(gap)).collect())
     }
