@@ -22,6 +22,11 @@ pub fn file_name(key: &Key) -> String {
     format!("{}-{}-{}", key.network(), key.id(), key.ifname())
 }
 
+/// Whether an ADD of `key` has succeeded since `boot_time`, and no DEL after it.
+pub fn has_entry(key: &Key, boot_time: u64) -> bool {
+    files::modified(&Path::new(FOLDER).join(file_name(key))).is_ok_and(|time| time >= Some(boot_time))
+}
+
 /// The entries written since `boot_time`, in milliseconds since 1970, whose file name is `wanted`.
 /// Torn ones are left out.
 pub fn entries(boot_time: u64, wanted: impl Fn(&str) -> bool) -> Result<Vec<Entry>> {

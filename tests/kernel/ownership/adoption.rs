@@ -75,6 +75,21 @@ fn an_id_that_returns_between_its_freeing_and_the_sweep_leaves_no_rules() {
 }
 
 #[test]
+fn an_id_that_returns_after_its_claim_was_wiped_leaves_no_rules() {
+    let (node, reference) = nomad_node(Role::Reference);
+    let (web, addresses) = node.lose(node.workload(&reference, "old", [tcp(8080, 80)]));
+    node.sh(&format!("rm -r {CLAIMS}"));
+
+    node.create(&web);
+    let web = node.attach(&switched(&reference), "new", web);
+    assert_eq!(web.added.addresses(), addresses);
+    assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "new");
+    node.del(&switched(&reference), &web).ok();
+
+    assert_no_reference_rules(&node, &web, &addresses);
+}
+
+#[test]
 fn a_return_from_the_reference_bridge_over_allocnets_ipam_leaves_no_rules() {
     let (node, network) = nomad_node(Role::DropIn);
     let mut mixed = network.clone();

@@ -11,6 +11,7 @@ use crate::ops::host::address::ownership::HostOwnership;
 use crate::ops::{Failures, Node, Result};
 use crate::rules::reference::Saved;
 use crate::store::AttachmentLock;
+use crate::store::cni::libcni;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
@@ -160,11 +161,15 @@ pub fn await_sweep(node: &Node, lock: &AttachmentLock) -> Result<()> {
     Ok(())
 }
 
-/// Sweeps if [`await_sweep`] has asked for that. Call it before an ADD takes an address.
+/// Sweeps if [`await_sweep`] has asked for that, or if libcni's cache shows an earlier ADD whose claim
+/// may have been wiped. Call it before an ADD without a record takes an address.
 pub fn sweep_before_return(node: &Node, lock: &AttachmentLock) -> Result<()> {
-    if node.store.has_empty_hint(lock.key()) {
-        sweep_with(node, false, Some(lock.key().id()))?;
-        node.store.remove_hint(lock.key())?;
+    let (key, is_awaited) = (lock.key(), node.store.has_empty_hint(lock.key()));
+    if is_awaited || (libcni::has_entry(key, node.boot_time) && may_exist(node, key)?) {
+        sweep_with(node, false, Some(key.id()))?;
+    }
+    if is_awaited {
+        node.store.remove_hint(key)?;
     }
     Ok(())
 }
