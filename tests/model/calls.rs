@@ -106,6 +106,8 @@ impl Calls<'_> {
         if node.sh("ip -4 address show nomad").trim().is_empty() {
             node.sh("ip link set nomad address 02:00:00:00:00:01");
         }
+        // Nothing proves the veth this attachment's, so DEL leaves it, and it may outlast the namespace's name.
+        node.inside(&workload.sandbox).sh("ip link delete eth0");
         self.del(slot);
         Some("refused by the reference plugins: pool full")
     }
