@@ -65,7 +65,7 @@ pub fn host_end(node: &Node, record: &Record) -> Result<Option<Device>> {
     }
 }
 
-pub fn is_at(path: &Path, sandbox: &SandboxId) -> Result<bool> {
+fn is_at(path: &Path, sandbox: &SandboxId) -> Result<bool> {
     Ok(Sandbox::open(path)?.is_some_and(|found| found.id.cookie == sandbox.cookie))
 }
 

@@ -64,6 +64,27 @@ fn a_record_that_is_rebuilt_off_its_bridge_invents_none(role: Role) {
 }
 
 #[test]
+fn an_address_that_the_reference_gave_out_twice_stays_reserved_after_one_del() {
+    for is_indexed_before_repair in [false, true] {
+        let (node, network) = nomad_node(Role::Native);
+        let web = node.workload(&network, "web", []);
+        node.sh(&format!("rm -r {CLAIMS}"));
+        let _user = unrecorded_user_of(&node, web.ipv4());
+        if !is_indexed_before_repair {
+            node.gc();
+        }
+        node.add(&network, &node.sandbox().with_args("IgnoreUnknown=1;IP=172.26.64.9")).ok();
+        node.gc();
+
+        node.del(&network, &web).ok();
+
+        let requesting = node.sandbox().with_args(&format!("IgnoreUnknown=1;IP={}", web.ipv4()));
+        node.add(&network, &requesting).refused(100, &[]);
+        assert_eq!(node.host().tcp(web.ipv4(), 80).name, "user");
+    }
+}
+
+#[test]
 fn an_add_that_cannot_see_the_task_leaves_it_its_address() {
     let (node, network) = (Node::boot(), macvlan_network());
     let web = node.workload(&network, "web", []);

@@ -120,16 +120,15 @@ pub fn index_pool(node: &Node, network: &str, spec: &PoolSpec) -> Result<()> {
     let _addresses = node.store.lock(Scope::Addresses)?;
     claimants.extend(pool.claims()?.iter().map(|claim| (claim.address, claim.key(network))));
     for (address, claimant) in claimants {
-        let mut owner = match &claimant {
+        let indexed = match &claimant {
             Some(key) if ownership.is_entry_superseded(key, address)? => None,
             _ => ownership.indexed(address)?,
         };
-        // The entry would go with a dead owner, and leave the address's real user unprotected.
-        if let Some(key) = owner.as_ref().filter(|key| claimant.as_ref() != Some(key)) {
-            let record = node.store.load(key)?.record().unwrap_or_else(|| node.new_record(key, None));
-            owner = owner.filter(|_| !ownership.is_used_by_another(&record, address).unwrap_or(true));
-        }
-        let owner = owner.or(claimant);
+        // An entry without an owner still protects the address, so a failed look-up need not stop the call.
+        let is_fit = |key: &Key| {
+            ownership.may_be_indexed_for(key, address, claimant.as_ref() == Some(key)).unwrap_or(false)
+        };
+        let owner = indexed.into_iter().chain(claimant.clone()).find(is_fit);
         node.store.set_address_owner(&spec.scope, address, owner.as_ref())?;
         // After a power cut, a claim or an index entry may be all that is left of a lease.
         if let Some(owner) = owner.filter(|owner| owner.network() == network)

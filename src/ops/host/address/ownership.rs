@@ -2,7 +2,7 @@
 //! of them may be wiped or out of date. So no note hands out an address that the kernel shows in use.
 
 use crate::model::{Assigned, Key, PoolSpec, Record, check_interface};
-use crate::ops::liveness::observe::{Observer, host_end, is_at};
+use crate::ops::liveness::observe::{Observer, host_end};
 use crate::ops::{Node, Result};
 use crate::store::Stored;
 use crate::store::cni::claims::{Claim, Pool};
@@ -174,36 +174,33 @@ impl<'a> Ownership<'a> {
 
     pub fn is_used_by_another(&self, record: &Record, address: IpAddr) -> Result<bool> {
         let Some(users) = self.users()?.get(&address) else { return Ok(false) };
-        let own = self.as_user(record)?;
-        Ok(users.is_empty() || users.iter().any(|user| Some(*user) != own))
-    }
-
-    /// Whether the kernel shows the address in other sandboxes, and not in the record's own.
-    fn has_passed_on(&self, record: &Record, address: IpAddr) -> Result<bool> {
-        // Asked first, so that repairing a whole pool does not list every sandbox for each record.
-        let is_attached = match (&record.link, &record.sandbox) {
-            (Some(_), _) => host_end(self.node, record)?.is_some(),
-            (None, Some(sandbox)) => is_at(&sandbox.path, sandbox)?,
-            // Any user may be the record's own.
-            (None, None) => true,
-        };
-        if is_attached {
-            return Ok(false);
-        }
-        let Some(users) = self.users()?.get(&address) else { return Ok(false) };
-        Ok(!users.is_empty() && self.as_user(record)?.is_none_or(|own| !users.contains(&own)))
-    }
-
-    /// What stands for the record's sandbox in [`Users`].
-    fn as_user(&self, record: &Record) -> Result<Option<u64>> {
         let sandbox = record.sandbox.as_ref().filter(|_| self.node.is_current(record));
-        Ok(match (self.is_bridge(), host_end(self.node, record)?, sandbox) {
+        let own = match (self.is_bridge(), host_end(self.node, record)?, sandbox) {
             (false, _, _) | (true, None, None) => sandbox.map(|sandbox| sandbox.cookie),
             (true, Some(veth), _) => veth.peer_namespace.map(|number| number.unsigned_abs().into()),
             (true, None, Some(id)) => {
                 let number = self.observer.open(id)?.map(|sandbox| self.node.net.id_of(&sandbox));
                 number.transpose()?.flatten().map(|number| number.unsigned_abs().into())
             }
+        };
+        Ok(users.is_empty() || users.iter().any(|user| Some(*user) != own))
+    }
+
+    /// Whether the record's veth is gone, and another sandbox has the address.
+    fn has_passed_on(&self, record: &Record, address: IpAddr) -> Result<bool> {
+        Ok(record.link.is_some()
+            && host_end(self.node, record)?.is_none()
+            && self.is_used_by_another(record, address)?)
+    }
+
+    /// Whether the index entry should name the record, and does not.
+    fn needs_entry(&self, record: &Record, address: IpAddr) -> Result<bool> {
+        Ok(match self.node.store.address_owner(self.scope, address)? {
+            None => true,
+            // An imported record takes no other's entry, since its address may have passed on unseen.
+            Some(Some(key)) if key == record.key || !record.is_own_attachment() => false,
+            // The entry goes with its owner, and would leave the address's other user unprotected.
+            Some(_) => !self.may_be_used_by_another(record, address)?,
         })
     }
 
@@ -216,10 +213,7 @@ impl<'a> Ownership<'a> {
         if let Owner::Other(_) = self.owner_given(&record.key, address, claim.as_ref())? {
             return Ok(vec![Gap::Lost(address)]);
         }
-        // An imported record only fills a vacant entry, since its address may have passed on unseen.
-        let needs_entry =
-            self.indexed(address)?.is_none_or(|key| key != record.key && record.is_own_attachment());
-        // What is put back goes with the record, and would leave the address's real user unprotected.
+        let needs_entry = self.needs_entry(record, address)?;
         if (needs_entry || needs_claim) && self.has_passed_on(record, address)? {
             return Ok(vec![Gap::Lost(address)]);
         }
@@ -263,6 +257,13 @@ impl<'a> Ownership<'a> {
     pub fn is_entry_superseded(&self, claimant: &Key, address: IpAddr) -> Result<bool> {
         let is_earlier_owner = |key: Key| key != *claimant && key.network() == claimant.network();
         Ok(self.indexed(address)?.is_some_and(is_earlier_owner) && self.is_unused(address)?)
+    }
+
+    /// Whether the index entry may name `key`. It goes with its owner, so no other sandbox may have the address.
+    pub fn may_be_indexed_for(&self, key: &Key, address: IpAddr, has_claim: bool) -> Result<bool> {
+        let record = self.node.store.load(key)?.record().unwrap_or_else(|| self.node.new_record(key, None));
+        // Where no sandbox is on record, only the claim tells who the address's user is.
+        Ok((has_claim && record.sandbox.is_none()) || !self.is_used_by_another(&record, address)?)
     }
 
     /// Whether the index entry serves no record, call or sandbox. The caller sees to hints.
