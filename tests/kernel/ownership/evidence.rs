@@ -85,6 +85,23 @@ fn an_address_that_the_reference_gave_out_twice_stays_reserved_after_one_del() {
 }
 
 #[test]
+fn the_del_of_an_unrecorded_second_user_leaves_the_address_reserved() {
+    let (node, network) = nomad_node(Role::Native);
+    let web = node.workload(&network, "web", []);
+    let request = format!("IgnoreUnknown=1;IP={}", web.ipv4());
+    node.sh(&format!("rm -r {CLAIMS}"));
+    let second = Sandbox::named("second").with_path("/run/netns/elsewhere").with_args(&request);
+    node.create(&second);
+    node.add(&Network::nomad(Role::Reference), &second).ok();
+    node.sh("rm /var/lib/cni/results/*second*");
+    node.add(&network, &node.sandbox().with_args("IgnoreUnknown=1;IP=172.26.64.9")).ok();
+
+    node.del(&network, &second).ok();
+
+    node.add(&network, &node.sandbox().with_args(&request)).refused(100, &[]);
+}
+
+#[test]
 fn an_add_that_cannot_see_the_task_leaves_it_its_address() {
     let (node, network) = (Node::boot(), macvlan_network());
     let web = node.workload(&network, "web", []);

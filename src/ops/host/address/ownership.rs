@@ -217,7 +217,8 @@ impl<'a> Ownership<'a> {
         if (needs_entry || needs_claim) && self.has_passed_on(record, address)? {
             return Ok(vec![Gap::Lost(address)]);
         }
-        let gaps = [(needs_entry, Gap::Index(address)), (needs_claim, Gap::Claim(address))];
+        // The claim goes back first, and protects the address while its entry is being replaced.
+        let gaps = [(needs_claim, Gap::Claim(address)), (needs_entry, Gap::Index(address))];
         Ok(gaps.into_iter().filter_map(|(is_missing, gap)| is_missing.then_some(gap)).collect())
     }
 
@@ -262,8 +263,11 @@ impl<'a> Ownership<'a> {
     /// Whether the index entry may name `key`. It goes with its owner, so no other sandbox may have the address.
     pub fn may_be_indexed_for(&self, key: &Key, address: IpAddr, has_claim: bool) -> Result<bool> {
         let record = self.node.store.load(key)?.record().unwrap_or_else(|| self.node.new_record(key, None));
-        // Where no sandbox is on record, only the claim tells who the address's user is.
-        Ok((has_claim && record.sandbox.is_none()) || !self.is_used_by_another(&record, address)?)
+        if has_claim && record.sandbox.is_none() && record.link.is_none() {
+            // Only the claim tells who the address's user is, and it speaks for one.
+            return Ok(self.users()?.get(&address).is_none_or(|users| users.len() <= 1));
+        }
+        Ok(!self.is_used_by_another(&record, address)?)
     }
 
     /// Whether the index entry serves no record, call or sandbox. The caller sees to hints.
