@@ -18,6 +18,8 @@ pub struct Rival {
     /// It returns to a claim that no record may explain. Its new sandbox keeps that claim until it has
     /// its lease, which may be of another address.
     pub may_take_two: bool,
+    /// It moves to a second sandbox before allocnet has taken it over, so it is freed and attached anew.
+    pub may_lose_its_place: bool,
 }
 
 impl World {
@@ -31,6 +33,7 @@ impl World {
                 activity: Activity::Uncertain,
                 holds: false,
                 may_take_two: false,
+                may_lose_its_place: false,
             };
             let live = match (operation, workload) {
                 (Some(Operation::Start(_, plan)), _) => return Some(newcomer(*plan)),
@@ -56,7 +59,9 @@ impl World {
                 false if steady && !evidence.out_of_sight => Activity::Idle,
                 _ => Activity::Uncertain,
             };
-            Some(Rival { plan, was_live: true, steady, activity, holds, may_take_two: false })
+            let may_lose_its_place =
+                matches!(operation, Some(Operation::Replace(_))) && evidence.only_by_claim;
+            Some(Rival { was_live: true, steady, activity, holds, may_lose_its_place, ..newcomer(plan) })
         };
         self.slots.iter().enumerate().filter_map(rival).collect()
     }
@@ -103,6 +108,10 @@ impl World {
         for (port, queue) in &mut self.queues {
             let here = || done.iter().filter(|(_, plan)| plan.port == Some(*port));
             let live = rivals.iter().filter(|rival| rival.was_live && rival.plan.port == Some(*port));
+            let is_done = |rival: &Rival| here().any(|(_, plan)| *plan == rival.plan);
+            for rival in rivals.iter().filter(|rival| rival.may_lose_its_place && is_done(rival)) {
+                queue.forget(rival.plan.number);
+            }
             queue.admit(
                 &Vec::from_iter(here().filter(|(one, _)| one.is_add()).map(|(_, plan)| plan.number)),
                 &Vec::from_iter(live.map(|rival| (rival.plan.number, rival.activity))),

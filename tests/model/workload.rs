@@ -132,6 +132,10 @@ impl Workload {
     }
 
     pub fn del(self, node: &Node, network: &Network) {
+        if self.is_live() && self.evidence.only_by_claim && self.evidence.claim == Claim::Torn {
+            // DEL may not know a torn claim as this container's, and then it is left alone for a minute.
+            node.age_claims(&self.claim_paths().join(" "));
+        }
         node.stay(|| {
             node.del(network, &self.sandbox).ok();
             assert!(!self.is_plugged_in(node), "DEL left the interface of {}", self.id());

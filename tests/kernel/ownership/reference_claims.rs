@@ -259,3 +259,23 @@ fn a_claim_from_just_before_the_boot_needs_no_waiting() {
 
     assert_eq!(ids(&report.success().json()["freed"]), ["before-boot"]);
 }
+
+#[test]
+fn a_torn_claim_that_del_cannot_attribute_goes_after_a_minute() {
+    let (mut node, network) = nomad_node(Role::DropIn);
+    let address = node.add(&network, &node.sandbox()).ipv4();
+    node.reboot();
+    node.gc();
+    // The index goes on naming the hint's owner.
+    let borrower = node.sandbox().with_args(&format!("IgnoreUnknown=1;IP={address}"));
+    node.add(&network.served_by(Role::Reference), &borrower).ok();
+    node.gc();
+    node.write(&format!("{CLAIMS}/{address}"), "");
+
+    node.del(&network, &borrower).ok();
+    assert_eq!(node.claims(), [address]);
+
+    node.age_claims(&format!("{CLAIMS}/{address}"));
+    node.gc();
+    assert!(node.claims().is_empty());
+}
