@@ -5,7 +5,7 @@ use super::claimants;
 use crate::kernel::conntrack::{Flows, Target};
 use crate::kernel::nft::{Change, Listed};
 use crate::model::{Event, EventKind, Origin, Record, Sections, is_own_veth, subnet_of};
-use crate::ops::liveness::observe::Observer;
+use crate::ops::liveness::observe::{Observer, host_end};
 use crate::ops::{Node, Result};
 use crate::plan::ports::Claimants;
 use crate::rules::elements::{self, Element, Item, Set, Slot};
@@ -94,6 +94,13 @@ fn read_slots(node: &Node, slots: &BTreeSet<Slot>) -> Result<Elements> {
 /// An element's owner without a readable record may be alive, and its veth is the proof.
 fn has_veth(node: &Node, element: &Element) -> bool {
     is_own_veth(element.owner()) && !matches!(node.net.device(element.owner()), Ok(None))
+}
+
+fn may_be_attached(observer: &Observer, record: &Record) -> Result<bool> {
+    Ok(match record.link {
+        Some(_) => host_end(observer.node(), record)?.is_some(),
+        None => !observer.is_dead(record),
+    })
 }
 
 fn is_served(record: &Record) -> bool {
@@ -283,7 +290,10 @@ pub fn drift_from(node: &Node, records: &[&Record], all_known: bool) -> Result<D
     for record in records() {
         for element in elements::of(record, |binding| claimants.holds(record, binding)) {
             let wanted = if element.slot.set.table() == Table::Inet { &mut inet } else { &mut bridge };
-            wanted.insert(element.slot.clone(), element);
+            // Two records may name one address, and an element goes with the record that it names.
+            if !wanted.contains_key(&element.slot) || may_be_attached(&observer, record)? {
+                wanted.insert(element.slot.clone(), element);
+            }
         }
     }
     for (table, mut wanted) in [(Table::Inet, inet), (Table::Bridge, bridge)] {
