@@ -113,8 +113,10 @@ impl<'a> Survey<'a> {
         for record in &self.records {
             policies.learn(record);
         }
-        let members: Vec<Member> =
+        let mut members: Vec<Member> =
             self.records.iter().filter_map(|record| Member::of(record, &policies)).collect();
+        // Of two records that name one address, the later gets its element.
+        members.sort_by_key(|member| self.devices.contains_key(&member.link.veth));
         let mut changes = Vec::new();
         for table in Table::BOTH {
             changes.extend(self.changes(table, &policies, &members, afresh)?);

@@ -6,6 +6,7 @@ mod evidence;
 mod gc;
 mod locks;
 mod old_notes;
+mod passed_on;
 mod reclaim;
 mod recovery;
 mod reference_claims;

@@ -20,28 +20,6 @@ fn a_late_del_for_an_old_claim_spares_the_rules_of_the_addresses_new_user() {
 }
 
 #[test]
-fn a_rebuild_gives_the_masquerade_to_the_addresses_user_and_not_to_a_dead_record() {
-    for (dead, user) in [("a", "b"), ("b", "a")] {
-        let (node, network) = nomad_node(Role::Native);
-        let _peer = node.outside().serve(80, "peer");
-        let (dead, user) = (Sandbox::named(dead), Sandbox::named(user));
-        node.create(&dead);
-        let (dead, addresses) = node.lose(node.attach(&network, "dead", dead));
-        node.sh(&format!("rm -r {CLAIMS}"));
-        node.create(&user);
-        let user = node.attach(&Network::nomad(Role::Reference), "user", user);
-        assert_eq!(user.added.addresses(), addresses);
-        node.check(&network, &user).ok();
-        node.sh("nft flush ruleset");
-        node.add(&network, &node.sandbox()).ok();
-
-        node.del(&network, &dead).ok();
-
-        assert_eq!(node.inside(&user).tcp(OUTSIDE_V4, 80).client, HOST_V4);
-    }
-}
-
-#[test]
 fn another_plugins_veth_keeps_a_lease_alive() {
     let node = Node::boot();
     let ipam = json!({"type": "host-local", "subnet": "10.9.0.0/30"});

@@ -238,7 +238,7 @@ impl<'a> Ownership<'a> {
             {
                 Ok(false)
             }
-            Owner::Asker if record.lease.is_none() => Ok(true),
+            Owner::Asker if record.lease.is_none() && host_end(self.node, record)?.is_some() => Ok(true),
             _ => Ok(!self.may_be_used_by_another(record, address)?),
         }
     }
@@ -290,8 +290,8 @@ pub struct HostOwnership<'a> {
     observer: Observer<'a>,
     /// The IDs of claims and of records that are not from an earlier boot.
     ids: HashSet<String>,
-    /// Each claimed or leased address, with its owner's ID if that is known.
-    owned: HashMap<IpAddr, Option<String>>,
+    /// Each claimed or leased address, with the known IDs of those who name it.
+    owned: HashMap<IpAddr, Vec<String>>,
     /// The addresses of the attachments whose link allocnet serves.
     served: Vec<(Key, IpNetwork)>,
     /// The ID of an ADD in progress. Its new sandbox keeps no rule alive whose addresses are unused.
@@ -300,10 +300,11 @@ pub struct HostOwnership<'a> {
 
 impl<'a> HostOwnership<'a> {
     pub fn read(node: &'a Node, returning: Option<&'a str>) -> Result<Self> {
-        let (mut ids, mut owned, mut served) = (HashSet::new(), HashMap::new(), Vec::new());
+        let (mut ids, mut served) = (HashSet::new(), Vec::new());
+        let mut owned: HashMap<IpAddr, Vec<String>> = HashMap::new();
         for pool in node.pools([])? {
             for claim in pool.claims()? {
-                owned.insert(claim.address, claim.id.clone());
+                owned.entry(claim.address).or_default().extend(claim.id.clone());
                 ids.extend(claim.id);
             }
         }
@@ -311,7 +312,9 @@ impl<'a> HostOwnership<'a> {
             match node.store.load(&key)?.record() {
                 Some(record) if record.boot != node.boot => continue,
                 Some(record) => {
-                    owned.extend(record.addresses().iter().map(|own| (own.ip(), Some(key.id().into()))));
+                    for own in record.addresses() {
+                        owned.entry(own.ip()).or_default().push(key.id().into());
+                    }
                     let linked = record.active_link().into_iter().flat_map(|link| &link.addresses);
                     served.extend(linked.map(|assigned| (key.clone(), assigned.address)));
                 }
@@ -334,7 +337,7 @@ impl<'a> HostOwnership<'a> {
         let is_its = |key: &Key| is_it(key.id()) && network.is_none_or(|network| network == key.network());
         let has_passed_on = |address: &IpAddr| {
             let namespaces = self.observer.namespaces();
-            matches!(self.owned.get(address), Some(Some(owner)) if !is_it(owner))
+            self.owned.get(address).is_some_and(|ids| !ids.is_empty() && !ids.iter().any(|id| is_it(id)))
                 && namespaces.blind.is_none()
                 && namespaces.in_sandboxes.get(address).is_none_or(|sandboxes| sandboxes.len() <= 1)
         };

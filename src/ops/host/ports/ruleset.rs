@@ -108,8 +108,9 @@ fn is_served(record: &Record) -> bool {
 }
 
 /// Moves one attachment's rules from `before` to `after`, and with them those of the other
-/// claimants of its ports. Rebuilds everything if the table is not intact, or one of the ports has a
-/// holder without a record. Returns the flows to forget once the lock is released.
+/// claimants of its ports. Rebuilds everything if the table is not intact, one of the ports has a
+/// holder without a record, or an address may have passed on. Returns the flows to forget once the
+/// lock is released.
 pub fn apply(node: &Node, host: &HostLock, before: &Record, after: &Record) -> Result<Flows> {
     let versions = [before].into_iter().filter(|before| *before != after).chain([after]);
     let mut slots: BTreeSet<Slot> =
@@ -152,7 +153,10 @@ pub fn apply(node: &Node, host: &HostLock, before: &Record, after: &Record) -> R
     let known: HashMap<String, &Record> =
         rivals.iter().chain([after]).map(|record| (record.key.veth(), record)).collect();
     let is_in_place = wanted == present;
-    if !is_in_place && meets_an_unknown_owner(node, &wanted, &present, &known)? {
+    if !is_in_place
+        && (meets_an_unknown_owner(node, &wanted, &present, &known)?
+            || (contests_an_address(&wanted, &present) && !may_be_attached(&Observer::new(node), after)?))
+    {
         return rebuild(node, host, Some(after));
     }
     let may_remove = |element: &Element| match known.get(element.owner()) {
@@ -189,6 +193,14 @@ fn meets_an_unknown_owner(
     let replaced =
         present.values().filter(|element| element.target.is_some() && wanted.contains_key(&element.slot));
     Ok(replaced.chain(overridden.values()).any(|element| !known.contains_key(element.owner())))
+}
+
+/// Whether another attachment's element stands for an address that is `wanted`. It takes all the
+/// records to tell who has the address by now.
+fn contests_an_address(wanted: &Elements, present: &Elements) -> bool {
+    let mut of_addresses = wanted.values().filter(|element| element.target.is_none());
+    of_addresses
+        .any(|element| present.get(&element.slot).is_some_and(|found| found.owner() != element.owner()))
 }
 
 /// Logs each port that `changes` pass from `former` to another of the records, known by their veths.

@@ -1,0 +1,81 @@
+//! A dead record that still names an address which the reference host-local has given to another sandbox.
+
+use crate::fixtures::*;
+
+/// The dead container's ID and the user's. Records are read in the order of their IDs.
+const BOTH_ORDERS: [[&str; 2]; 2] = [["a", "b"], ["b", "a"]];
+
+/// The dead sandbox, which had port 8080, and the user of its address, which has port 8081.
+fn pass_on(node: &Node, network: &Network, ids: [&str; 2]) -> (Sandbox, Workload) {
+    let [dead, user] = ids.map(Sandbox::named);
+    node.create(&dead);
+    let (dead, addresses) = node.lose(node.attach(network, "dead", dead.with_ports([tcp(8080, 80)])));
+    node.sh(&format!("rm -rf {CLAIMS}"));
+    node.create(&user);
+    let user = node.attach(&Network::nomad(Role::Reference), "user", user.with_ports([tcp(8081, 80)]));
+    assert_eq!(user.added.addresses(), addresses);
+    (dead, user)
+}
+
+#[test]
+fn a_rebuild_gives_the_masquerade_to_the_user() {
+    for ids in BOTH_ORDERS {
+        let (node, network) = nomad_node(Role::Native);
+        let _peer = node.outside().serve(80, "peer");
+        let (dead, user) = pass_on(&node, &network, ids);
+        node.check(&network, &user).ok();
+        node.sh("nft flush ruleset");
+        node.add(&network, &node.sandbox()).ok();
+
+        node.del(&network, &dead).ok();
+
+        assert_eq!(node.inside(&user).tcp(OUTSIDE_V4, 80).client, HOST_V4);
+    }
+}
+
+#[test]
+fn the_del_of_a_chain_leaves_the_masquerade_with_the_user() {
+    for ids in BOTH_ORDERS {
+        let (node, network) = nomad_node(Role::DropIn);
+        let _peer = node.outside().serve(80, "peer");
+        let (dead, user) = pass_on(&node, &network, ids);
+        node.add(&network, &user).ok();
+
+        node.del(&network, &dead).ok();
+
+        assert_eq!(node.inside(&user).tcp(OUTSIDE_V4, 80).client, HOST_V4);
+        assert_eq!(node.outside().tcp(HOST_V4, 8081).name, "user");
+    }
+}
+
+#[test]
+fn a_sweep_spares_the_reference_portmaps_rules_of_the_user() {
+    for ids in BOTH_ORDERS {
+        let (node, mut network) = nomad_node(Role::DropIn);
+        let (_, user) = pass_on(&node, &network, ids);
+        std::os::unix::fs::symlink(reference_plugins().join("portmap"), node.disk().join("portmap")).unwrap();
+        network.plugin_folders.push(node.disk().into());
+        node.check(&network, &user).ok();
+        let returning = node.sandbox();
+        node.sh("mkdir -p /var/lib/allocnet/hints");
+        node.write(&format!("/var/lib/allocnet/hints/nomad:{}:eth0.json", returning.id), "");
+
+        node.add(&network, &returning).ok();
+
+        assert_eq!(node.outside().tcp(HOST_V4, 8081).name, "user");
+    }
+}
+
+#[test]
+fn the_del_of_a_delegated_address_spares_the_users_flows() {
+    let (node, mut network) = nomad_node(Role::DropIn);
+    let address = json!({"address": "172.26.64.2/20", "gateway": "172.26.64.1"});
+    network.plugin_mut("bridge")["ipam"] = json!({"type": "static", "addresses": [address]});
+    let _peer = node.outside().serve(80, "peer");
+    let (dead, user) = pass_on(&node, &network, BOTH_ORDERS[0]);
+    assert_eq!(node.inside(&user).udp(OUTSIDE_V4, 80).name, "peer");
+
+    node.del(&network, &dead).ok();
+
+    assert_has(&node.sh("conntrack -L -p udp"), &["src=172.26.64.2 "]);
+}
