@@ -34,6 +34,26 @@ fn a_rebuild_gives_the_masquerade_to_the_user() {
 }
 
 #[test]
+fn a_rebuild_gives_the_masquerade_to_the_newer_of_two_records_without_a_veth() {
+    for [dead, next] in BOTH_ORDERS {
+        let (node, network) = nomad_node(Role::Native);
+        let (dead, user) = pass_on(&node, &network, [dead, "user"]);
+        node.check(&network, &user).ok();
+        node.del(&network, &user).ok();
+        let next = Sandbox::named(next).with_args(&format!("IgnoreUnknown=1;IP={}", user.ipv4()));
+        node.create(&next);
+        let next = node.attach(&network, "next", next);
+        // As it is while its ADD has saved the record and not yet made the veth.
+        node.sh(&format!("ip link delete {}; nft flush ruleset", next.veth()));
+        node.add(&network, &node.sandbox()).ok();
+
+        node.del(&network, &dead).ok();
+
+        assert_has(&node.sh("nft list set inet allocnet masquerade4"), &[&next.veth()]);
+    }
+}
+
+#[test]
 fn the_del_of_a_chain_leaves_the_masquerade_with_the_user() {
     for ids in BOTH_ORDERS {
         let (node, network) = nomad_node(Role::DropIn);

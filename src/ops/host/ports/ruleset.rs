@@ -103,6 +103,11 @@ fn may_be_attached(observer: &Observer, record: &Record) -> Result<bool> {
     })
 }
 
+/// The greater gets an address's elements. The newer record may be of an ADD that has yet to make its veth.
+fn precedence(observer: &Observer, record: &Record) -> Result<(bool, u64)> {
+    Ok((may_be_attached(observer, record)?, record.created))
+}
+
 fn is_served(record: &Record) -> bool {
     record.active_link().is_some() || record.active_ports().is_some()
 }
@@ -303,8 +308,10 @@ pub fn drift_from(node: &Node, records: &[&Record], all_known: bool) -> Result<D
         for element in elements::of(record, |binding| claimants.holds(record, binding)) {
             let wanted = if element.slot.set.table() == Table::Inet { &mut inet } else { &mut bridge };
             // Two records may name one address, and an element goes with the record that it names.
-            if !wanted.contains_key(&element.slot) || may_be_attached(&observer, record)? {
-                wanted.insert(element.slot.clone(), element);
+            let owner_of = |taken: &Element| records().find(|other| other.key.veth() == taken.owner());
+            match wanted.get(&element.slot).and_then(owner_of) {
+                Some(other) if precedence(&observer, other)? > precedence(&observer, record)? => {}
+                _ => drop(wanted.insert(element.slot.clone(), element)),
             }
         }
     }
