@@ -290,3 +290,28 @@ pub fn macvlan_network() -> Network {
     let plugin = json!({"type": "macvlan", "master": "uplink", "ipam": ipam});
     single_plugin(Role::DropIn, plugin)
 }
+
+/// The IDs for [`pass_on`], both ways round, since records are read in the order of their IDs.
+pub const BOTH_ORDERS: [[&str; 2]; 2] = [["a", "b"], ["b", "a"]];
+
+/// Has the `reference` plugins give a dead lease's address to another sandbox. Returns the dead sandbox,
+/// which had port 8080, and the user of its address, which has port 8081.
+pub fn pass_on(node: &Node, network: &Network, reference: &Network, ids: [&str; 2]) -> (Sandbox, Workload) {
+    let [dead, user] = ids.map(Sandbox::named);
+    node.create(&dead);
+    let (dead, addresses) = node.lose(node.attach(network, "dead", dead.with_ports([tcp(8080, 80)])));
+    node.sh(&format!("rm -rf {CLAIMS}"));
+    node.create(&user);
+    let user = node.attach(reference, "user", user.with_ports([tcp(8081, 80)]));
+    assert_eq!(user.added.addresses(), addresses);
+    (dead, user)
+}
+
+/// `network` with these `plugins` of its chain served by the reference.
+pub fn with_reference(node: &Node, mut network: Network, plugins: &[&str]) -> Network {
+    for plugin in plugins {
+        std::os::unix::fs::symlink(reference_plugins().join(plugin), node.disk().join(plugin)).unwrap();
+    }
+    network.plugin_folders.push(node.disk().into());
+    network
+}

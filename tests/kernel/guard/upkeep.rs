@@ -251,15 +251,10 @@ fn the_reference_plugins_running_allocs_are_guarded_after_a_switch() {
 
 #[test]
 fn a_dead_record_of_the_same_address_takes_no_workload_out_of_the_network() {
-    for ids in [["a", "b"], ["b", "a"]] {
+    for ids in BOTH_ORDERS {
         let site = Site::with(Role::DropIn, json!({"egress": [{"deny": "network"}]}));
-        let (node, network, [dead, user]) = (&site.node, &site.network, ids.map(Sandbox::named));
-        node.create(&dead);
-        let (dead, addresses) = node.lose(node.attach(network, "dead", dead));
-        node.sh(&format!("rm -r {CLAIMS}"));
-        node.create(&user);
-        let user = node.attach(&network.served_by(Role::Reference), "user", user);
-        assert_eq!(user.added.addresses(), addresses);
+        let (node, network) = (&site.node, &site.network);
+        let (dead, user) = pass_on(node, network, &network.served_by(Role::Reference), ids);
         node.check(network, &user).ok();
         node.sh("nft flush ruleset");
         let client = site.workload("client", []);

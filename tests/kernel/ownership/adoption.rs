@@ -92,11 +92,7 @@ fn an_id_that_returns_after_its_claim_was_wiped_leaves_no_rules() {
 #[test]
 fn a_return_from_the_reference_bridge_over_allocnets_ipam_leaves_no_rules() {
     let (node, network) = nomad_node(Role::DropIn);
-    let mut mixed = network.clone();
-    for plugin in ["bridge", "firewall", "portmap"] {
-        std::os::unix::fs::symlink(reference_plugins().join(plugin), node.disk().join(plugin)).unwrap();
-    }
-    mixed.plugin_folders.push(node.disk().into());
+    let mixed = with_reference(&node, network.clone(), &["bridge", "firewall", "portmap"]);
     let (web, addresses) = node.lose(node.workload(&mixed, "old", [tcp(8080, 80)]));
     assert_has(&node.sh("iptables-save -t nat"), &["CNI-DN-"]);
 

@@ -2,27 +2,12 @@
 
 use crate::fixtures::*;
 
-/// The dead container's ID and the user's. Records are read in the order of their IDs.
-const BOTH_ORDERS: [[&str; 2]; 2] = [["a", "b"], ["b", "a"]];
-
-/// The dead sandbox, which had port 8080, and the user of its address, which has port 8081.
-fn pass_on(node: &Node, network: &Network, ids: [&str; 2]) -> (Sandbox, Workload) {
-    let [dead, user] = ids.map(Sandbox::named);
-    node.create(&dead);
-    let (dead, addresses) = node.lose(node.attach(network, "dead", dead.with_ports([tcp(8080, 80)])));
-    node.sh(&format!("rm -rf {CLAIMS}"));
-    node.create(&user);
-    let user = node.attach(&Network::nomad(Role::Reference), "user", user.with_ports([tcp(8081, 80)]));
-    assert_eq!(user.added.addresses(), addresses);
-    (dead, user)
-}
-
 #[test]
 fn a_rebuild_gives_the_masquerade_to_the_user() {
     for ids in BOTH_ORDERS {
         let (node, network) = nomad_node(Role::Native);
         let _peer = node.outside().serve(80, "peer");
-        let (dead, user) = pass_on(&node, &network, ids);
+        let (dead, user) = pass_on(&node, &network, &Network::nomad(Role::Reference), ids);
         node.check(&network, &user).ok();
         node.sh("nft flush ruleset");
         node.add(&network, &node.sandbox()).ok();
@@ -37,7 +22,7 @@ fn a_rebuild_gives_the_masquerade_to_the_user() {
 fn a_rebuild_gives_the_masquerade_to_the_newer_of_two_records_without_a_veth() {
     for [dead, next] in BOTH_ORDERS {
         let (node, network) = nomad_node(Role::Native);
-        let (dead, user) = pass_on(&node, &network, [dead, "user"]);
+        let (dead, user) = pass_on(&node, &network, &Network::nomad(Role::Reference), [dead, "user"]);
         node.check(&network, &user).ok();
         node.del(&network, &user).ok();
         let next = Sandbox::named(next).with_args(&format!("IgnoreUnknown=1;IP={}", user.ipv4()));
@@ -58,7 +43,7 @@ fn the_del_of_a_chain_leaves_the_masquerade_with_the_user() {
     for ids in BOTH_ORDERS {
         let (node, network) = nomad_node(Role::DropIn);
         let _peer = node.outside().serve(80, "peer");
-        let (dead, user) = pass_on(&node, &network, ids);
+        let (dead, user) = pass_on(&node, &network, &Network::nomad(Role::Reference), ids);
         node.add(&network, &user).ok();
 
         node.del(&network, &dead).ok();
@@ -71,10 +56,9 @@ fn the_del_of_a_chain_leaves_the_masquerade_with_the_user() {
 #[test]
 fn a_sweep_spares_the_reference_portmaps_rules_of_the_user() {
     for ids in BOTH_ORDERS {
-        let (node, mut network) = nomad_node(Role::DropIn);
-        let (_, user) = pass_on(&node, &network, ids);
-        std::os::unix::fs::symlink(reference_plugins().join("portmap"), node.disk().join("portmap")).unwrap();
-        network.plugin_folders.push(node.disk().into());
+        let (node, network) = nomad_node(Role::DropIn);
+        let (_, user) = pass_on(&node, &network, &Network::nomad(Role::Reference), ids);
+        let network = with_reference(&node, network, &["portmap"]);
         node.check(&network, &user).ok();
         let returning = node.sandbox();
         node.sh("mkdir -p /var/lib/allocnet/hints");
@@ -92,7 +76,7 @@ fn the_del_of_a_delegated_address_spares_the_users_flows() {
     let address = json!({"address": "172.26.64.2/20", "gateway": "172.26.64.1"});
     network.plugin_mut("bridge")["ipam"] = json!({"type": "static", "addresses": [address]});
     let _peer = node.outside().serve(80, "peer");
-    let (dead, user) = pass_on(&node, &network, BOTH_ORDERS[0]);
+    let (dead, user) = pass_on(&node, &network, &Network::nomad(Role::Reference), BOTH_ORDERS[0]);
     assert_eq!(node.inside(&user).udp(OUTSIDE_V4, 80).name, "peer");
 
     node.del(&network, &dead).ok();

@@ -128,9 +128,8 @@ fn the_rules_of_a_former_address_go_once_their_owner_is_back_at_another() {
 
 #[test]
 fn the_reference_portmap_keeps_its_rules_behind_allocnets_bridge() {
-    let (node, mut network) = nomad_node(Role::DropIn);
-    std::os::unix::fs::symlink(reference_plugins().join("portmap"), node.disk().join("portmap")).unwrap();
-    network.plugin_folders.push(node.disk().into());
+    let (node, network) = nomad_node(Role::DropIn);
+    let network = with_reference(&node, network, &["portmap"]);
     let _web = node.workload(&network, "web", [tcp(8080, 80)]);
     assert_has(&node.sh("iptables-save -t nat"), &["CNI-DN-"]);
 

@@ -248,7 +248,7 @@ fn an_operation_in_progress_keeps_a_lease_alive() {
 }
 
 #[test]
-fn a_blind_gc_puts_back_no_claim_on_an_address_that_has_passed_on() {
+fn an_address_that_has_passed_on_stays_taken_after_a_blind_gc() {
     let bridged = |role| (Network::nomad(role), Network::nomad(Role::Reference));
     let macvlan = (macvlan_network(), macvlan_network().served_by(Role::Reference));
     for (ours, reference) in [bridged(Role::Native), bridged(Role::DropIn), macvlan] {
