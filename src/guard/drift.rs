@@ -115,7 +115,7 @@ impl<'a> Survey<'a> {
         }
         let mut members: Vec<Member> =
             self.records.iter().filter_map(|record| Member::of(record, &policies)).collect();
-        // Of two records that name one address, the later gets its element.
+        // An element that two members need goes to the later. An ADD comes here only once it has its veth.
         members.sort_by_key(|member| self.devices.contains_key(&member.link.veth));
         let mut changes = Vec::new();
         for table in Table::BOTH {

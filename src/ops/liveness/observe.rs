@@ -341,6 +341,21 @@ impl<'a> Observer<'a> {
         judge(&self.record(record, |_| NomadSays::NotAsked)).is_dead()
     }
 
+    /// Whether the record's sandbox may still have its addresses. A veth, where there was one, settles that.
+    pub fn may_be_attached(&self, record: &Record) -> Result<bool> {
+        Ok(match record.link {
+            Some(_) => host_end(self.node, record)?.is_some(),
+            None => !self.is_dead(record),
+        })
+    }
+
+    /// Of two records that name one address, the greater gets the address's rules. A record that is neither
+    /// attached nor dead may be of an ADD that has yet to make its veth.
+    pub fn precedence(&self, record: &Record) -> Result<(bool, bool, u64)> {
+        let may_be_attached = self.may_be_attached(record)?;
+        Ok((may_be_attached, may_be_attached || !self.is_dead(record), record.created))
+    }
+
     /// Whether a sandbox exists that libcni's cache or /run/netns names for the container `id`.
     /// `is_its` picks the container's entries in the cache.
     pub fn has_named_sandbox(&self, id: &str, is_its: impl Fn(&Key) -> bool) -> bool {

@@ -39,6 +39,30 @@ fn a_rebuild_gives_the_masquerade_to_the_newer_of_two_records_without_a_veth() {
 }
 
 #[test]
+fn a_returning_id_gets_the_masquerade_from_a_newer_dead_record() {
+    for ids in BOTH_ORDERS {
+        let (node, network) = nomad_node(Role::Native);
+        let (_peer, reference) = (node.outside().serve(80, "peer"), Network::nomad(Role::Reference));
+        let (returning, user) = pass_on(&node, &network, &reference, ids);
+        node.check(&network, &user).ok();
+        let (dead, addresses) = node.lose(user);
+        // A third user takes the index entry from the dead record, and leaves.
+        node.sh(&format!("rm -r {CLAIMS}"));
+        let third = node.attach(&reference, "third", node.sandbox());
+        assert_eq!(third.added.addresses(), addresses);
+        node.add(&network, &node.sandbox()).ok();
+        node.del(&reference, &third).ok();
+        node.create(&returning);
+        let returning = node.attach(&network, "returning", returning);
+        assert_eq!(returning.added.addresses(), addresses);
+
+        node.del(&network, &dead).ok();
+
+        assert_eq!(node.inside(&returning).tcp(OUTSIDE_V4, 80).client, HOST_V4);
+    }
+}
+
+#[test]
 fn the_del_of_a_chain_leaves_the_masquerade_with_the_user() {
     for ids in BOTH_ORDERS {
         let (node, network) = nomad_node(Role::DropIn);

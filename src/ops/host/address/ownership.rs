@@ -189,7 +189,7 @@ impl<'a> Ownership<'a> {
     /// Whether the record's veth is gone, and another sandbox has the address.
     fn has_passed_on(&self, record: &Record, address: IpAddr) -> Result<bool> {
         Ok(record.link.is_some()
-            && host_end(self.node, record)?.is_none()
+            && !self.observer.may_be_attached(record)?
             && self.is_used_by_another(record, address)?)
     }
 

@@ -5,7 +5,7 @@ use super::claimants;
 use crate::kernel::conntrack::{Flows, Target};
 use crate::kernel::nft::{Change, Listed};
 use crate::model::{Event, EventKind, Origin, Record, Sections, is_own_veth, subnet_of};
-use crate::ops::liveness::observe::{Observer, host_end};
+use crate::ops::liveness::observe::Observer;
 use crate::ops::{Node, Result};
 use crate::plan::ports::Claimants;
 use crate::rules::elements::{self, Element, Item, Set, Slot};
@@ -96,18 +96,6 @@ fn has_veth(node: &Node, element: &Element) -> bool {
     is_own_veth(element.owner()) && !matches!(node.net.device(element.owner()), Ok(None))
 }
 
-fn may_be_attached(observer: &Observer, record: &Record) -> Result<bool> {
-    Ok(match record.link {
-        Some(_) => host_end(observer.node(), record)?.is_some(),
-        None => !observer.is_dead(record),
-    })
-}
-
-/// The greater gets an address's elements. The newer record may be of an ADD that has yet to make its veth.
-fn precedence(observer: &Observer, record: &Record) -> Result<(bool, u64)> {
-    Ok((may_be_attached(observer, record)?, record.created))
-}
-
 fn is_served(record: &Record) -> bool {
     record.active_link().is_some() || record.active_ports().is_some()
 }
@@ -160,7 +148,7 @@ pub fn apply(node: &Node, host: &HostLock, before: &Record, after: &Record) -> R
     let is_in_place = wanted == present;
     if !is_in_place
         && (meets_an_unknown_owner(node, &wanted, &present, &known)?
-            || (contests_an_address(&wanted, &present) && !may_be_attached(&Observer::new(node), after)?))
+            || (contests_an_address(&wanted, &present) && !Observer::new(node).may_be_attached(after)?))
     {
         return rebuild(node, host, Some(after));
     }
@@ -310,7 +298,7 @@ pub fn drift_from(node: &Node, records: &[&Record], all_known: bool) -> Result<D
             // Two records may name one address, and an element goes with the record that it names.
             let owner_of = |taken: &Element| records().find(|other| other.key.veth() == taken.owner());
             match wanted.get(&element.slot).and_then(owner_of) {
-                Some(other) if precedence(&observer, other)? > precedence(&observer, record)? => {}
+                Some(other) if observer.precedence(other)? > observer.precedence(record)? => {}
                 _ => drop(wanted.insert(element.slot.clone(), element)),
             }
         }
