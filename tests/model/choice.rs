@@ -14,7 +14,7 @@ pub fn next_step(random: &mut Rng, world: &World, last: Option<&Step>, limit: us
         return sequel;
     }
     let (setup, slot) = (world.setup, random.usize(..SLOTS));
-    let is_live = world.slots[slot].as_ref().is_some_and(Workload::is_live);
+    let is_live = world.is_live(slot);
     let alone = |operation| Step::Run(vec![operation]);
     let count = match random.u8(..100) {
         0..2 => return Step::Reboot((setup.tears && random.bool()).then(|| random.u64(..))),
@@ -34,6 +34,7 @@ pub fn next_step(random: &mut Rng, world: &World, last: Option<&Step>, limit: us
                 _ => Operation::Gc,
             });
         }
+        31..38 if may_pass_on(world) => return Step::WipeClaimsOfTheDead,
         31..45 if setup.reference_plugins && !is_live && claims_are_complete(world) => {
             return alone(Operation::Start(slot, plan(random, world, Maker::Reference)));
         }
@@ -55,11 +56,17 @@ pub fn next_step(random: &mut Rng, world: &World, last: Option<&Step>, limit: us
     Step::Run(operations)
 }
 
-/// Leads more often than chance would to a hint whose address is in use and has no claim.
+/// Leads more often than chance would to a hint or a dead record whose address another sandbox uses.
 fn sequel(random: &mut Rng, world: &World, last: &Step) -> Option<Step> {
     let (setup, slot) = (world.setup, random.usize(..SLOTS));
     let operation = match (last, last.operations()) {
+        (Step::WipeClaimsOfTheDead, _) => {
+            let vacant =
+                (0..SLOTS).map(|offset| (slot + offset) % SLOTS).find(|slot| !world.is_live(*slot))?;
+            Operation::Start(vacant, plan(random, world, Maker::Reference))
+        }
         _ if random.bool() => return None,
+        (_, [Operation::Lose(_)]) if may_pass_on(world) => return Some(Step::WipeClaimsOfTheDead),
         // The gc unit runs at boot.
         (Step::Reboot(_), _) => Operation::Gc,
         (_, [Operation::Gc]) if setup.reference_plugins && world.live().count() == 0 => {
@@ -81,6 +88,12 @@ fn maker_with_full_pool(world: &World) -> Option<Maker> {
 /// The reference host-local knows nothing but the claims, and would hand out a live address that has none.
 fn claims_are_complete(world: &World) -> bool {
     world.live().all(|one| one.plan.pool() != Pool::Bridge || one.evidence.claim != Claim::Wiped)
+}
+
+/// Whether the reference host-local could give a dead container's address to another, but for its claim.
+fn may_pass_on(world: &World) -> bool {
+    let has_dead = world.slots.iter().flatten().any(|one| !one.is_live() && one.keeps_addresses);
+    world.setup.reference_plugins && world.setup.wipes && has_dead && claims_are_complete(world)
 }
 
 fn operation(random: &mut Rng, world: &World, slot: usize) -> Operation {

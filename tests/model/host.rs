@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
 use crate::fixtures::*;
-use crate::setup::Setup;
+use crate::setup::{Pool, Setup};
 
 /// The host part of the node's addresses as it boots.
 const FIRST_NUMBER: u8 = 10;
@@ -82,6 +82,14 @@ impl Host {
 
     pub fn wipe_claims(&self) {
         let _ = self.node.enter(|| std::fs::remove_dir_all("/var/lib/cni/networks"));
+    }
+
+    pub fn wipe_claims_except(&self, pool: Pool, spared: &BTreeSet<String>) {
+        let folder = pool.claims_folder();
+        let claims = self.node.list(&folder).into_iter().filter(|name| name.parse::<IpAddr>().is_ok());
+        for path in claims.map(|name| format!("{folder}/{name}")).filter(|path| !spared.contains(path)) {
+            self.node.enter(|| std::fs::remove_file(&path)).unwrap();
+        }
     }
 
     pub fn renumber(&mut self) {

@@ -10,6 +10,8 @@ pub enum Step {
     FromOtherPidNamespace(Operation),
     Flush,
     WipeClaims,
+    /// Only the claims that no live container needs, which leaves the reference host-local safe to use.
+    WipeClaimsOfTheDead,
     /// The host gets other addresses in the subnets that `publishOn` names.
     Renumber,
     /// With a seed, the power cut tears some files.
@@ -107,6 +109,7 @@ impl Step {
             Self::FromOtherPidNamespace(_) => vec!["of all these, from another PID namespace"],
             Self::Flush => vec!["flush"],
             Self::WipeClaims => vec!["wiped claims"],
+            Self::WipeClaimsOfTheDead => vec!["wiped claims of the dead"],
             Self::Renumber => vec!["new host address"],
             Self::Reboot(_) => vec!["reboot"],
         };

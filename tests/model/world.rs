@@ -60,6 +60,10 @@ impl World {
         self.slots.iter().flatten().filter(|workload| workload.is_live())
     }
 
+    pub fn is_live(&self, slot: usize) -> bool {
+        self.slots[slot].as_ref().is_some_and(Workload::is_live)
+    }
+
     fn live_mut(&mut self) -> impl Iterator<Item = &mut Workload> {
         self.slots.iter_mut().flatten().filter(|workload| workload.is_live())
     }
@@ -81,6 +85,12 @@ impl World {
             Step::WipeClaims => {
                 self.host.wipe_claims();
                 self.slots.iter_mut().flatten().for_each(|one| one.evidence.claim = Claim::Wiped);
+            }
+            Step::WipeClaimsOfTheDead => {
+                let needed = self.live().flat_map(Workload::claim_paths).collect();
+                self.host.wipe_claims_except(Pool::Bridge, &needed);
+                let in_pool = self.slots.iter_mut().flatten().filter(|one| one.plan.pool() == Pool::Bridge);
+                in_pool.filter(|one| !one.is_live()).for_each(|one| one.evidence.claim = Claim::Wiped);
             }
             Step::Renumber => self.host.renumber(),
             Step::Reboot(tearing) => self.reboot(*tearing),
