@@ -74,9 +74,11 @@ impl World {
         };
         let adding: Vec<Plan> = operations.iter().filter(|one| one.is_add()).filter_map(subject).collect();
         let runs_dry = |pool: Pool| {
-            let taken = self.handed_out.iter().filter(|(of, address)| *of == pool && address.is_ipv4());
-            let arriving = rivals.iter().filter(|rival| !rival.was_live && rival.plan.pool() == pool);
-            taken.count() + arriving.count() > pool.size()
+            let taken = self.handed_out.iter().filter(|(of, _)| *of == pool);
+            let (v4, v6): (Vec<&(Pool, _)>, Vec<_>) = taken.partition(|(_, address)| address.is_ipv4());
+            let arriving = rivals.iter().filter(|rival| !rival.was_live && rival.plan.pool() == pool).count();
+            // Hints can fill the IPv6 range alone, though it has one address more.
+            v4.len() + arriving > pool.size() || v6.len() + arriving > pool.size() + 1
         };
         let has_pass = operations.iter().any(|operation| operation.is_pass());
         for (slot, workload) in self.slots.iter_mut().enumerate() {

@@ -273,6 +273,44 @@ fn a_full_pool_gives_an_alloc_the_claim_that_outlived_its_record() {
 }
 
 #[test]
+fn a_full_pool_takes_a_dead_leases_address_before_a_hints() {
+    let mut node = Node::boot();
+    let network = Network::nomad(Role::Native).subnets(&["10.9.0.0/29"]);
+    let returning = node.sandbox();
+    let former = node.add(&network, &returning).addresses();
+    node.reboot();
+    node.gc();
+    let [_others @ .., last] = [(); 4].map(|()| node.workload(&network, "web", []));
+    let (_, freed) = node.lose(last);
+
+    assert_eq!(node.add(&network, &node.sandbox()).addresses(), freed);
+
+    node.create(&returning);
+    assert_eq!(node.add(&network, &returning).addresses(), former);
+}
+
+#[test]
+fn a_full_range_of_one_family_takes_no_hint_in_the_other() {
+    let mut node = Node::boot();
+    let ranges = json!([[{"subnet": "10.9.0.0/29"}], [{"subnet": "fd00:9::/64", "rangeEnd": "fd00:9::3"}]]);
+    let network = Network::nomad(Role::Native)
+        .subnets(&["10.9.0.0/29", "fd00:9::/64"])
+        .with_ipam(json!({"ranges": ranges}));
+    let kept = node.add(&network, &node.sandbox()).addresses();
+    node.reboot();
+    node.gc();
+    // The round-robin comes to the hint's IPv4 address next.
+    for _ in 0..3 {
+        node.del(&network, &node.workload(&network, "brief", [])).ok();
+    }
+    let _web = node.workload(&network, "web", []);
+
+    let addresses = node.add(&network, &node.sandbox()).addresses();
+
+    assert_eq!(addresses, [ip("10.9.0.3"), kept[1]]);
+}
+
+#[test]
 fn gc_does_not_fail_an_add_that_is_noting_a_torn_lease() {
     let (mut node, network) = nomad_node(Role::Native);
     let old = node.workload(&network, "old", []);

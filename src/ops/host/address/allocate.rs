@@ -20,16 +20,20 @@ pub struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    /// With `reserved_too`, it also takes an address that is kept for an alloc that may return.
+    /// With `reserved_too`, its last resort is an address that is kept for an alloc that may return.
     pub fn new(node: &'a Node, key: &'a Key, spec: &'a PoolSpec, reserved_too: bool) -> Self {
         let (pool, ownership) =
             (Pool::new(&spec.data_dir, key.network()), Ownership::of_pool(node, key.network(), spec));
         Self { node, key, spec, pool, ownership, reserved_too }
     }
 
-    fn first_available(&self, candidates: impl IntoIterator<Item = Assigned>) -> Result<Option<Assigned>> {
+    fn first_available(
+        &self,
+        candidates: impl IntoIterator<Item = Assigned>,
+        reserved_too: bool,
+    ) -> Result<Option<Assigned>> {
         for assigned in candidates {
-            if self.ownership.is_available(self.key, assigned.ip(), self.reserved_too)? {
+            if self.ownership.is_available(self.key, assigned.ip(), reserved_too)? {
                 return Ok(Some(assigned));
             }
         }
@@ -38,20 +42,23 @@ impl<'a> Search<'a> {
 
     /// The next free address of range set number `index`, round-robin.
     pub fn next_in_turn(&self, index: usize, set: &RangeSet) -> Result<Option<Assigned>> {
-        self.first_available(ipam::candidates(set, self.pool.cursor(index)?))
+        let cursor = self.pool.cursor(index)?;
+        match self.first_available(ipam::candidates(set, cursor), false)? {
+            None if self.reserved_too => self.first_available(ipam::candidates(set, cursor), true),
+            unreserved => Ok(unreserved),
+        }
     }
 
     /// The address for range set number `index`, and whether the round-robin gave it.
     fn choose(&self, index: usize, set: &RangeSet, hinted: &[IpAddr]) -> Result<(Assigned, bool)> {
         if let Some(requested) = ipam::first_within(set, &self.spec.requested) {
-            return match self.first_available([requested])? {
+            return match self.first_available([requested], self.reserved_too)? {
                 Some(_) => Ok((requested, false)),
                 None => Err(taken(requested.ip(), self.ownership.owner(self.key, requested.ip())?)),
             };
         }
-        if let Some(former) =
-            self.first_available(hinted.iter().filter_map(|address| set.assign(*address)))?
-        {
+        let hinted = hinted.iter().filter_map(|address| set.assign(*address));
+        if let Some(former) = self.first_available(hinted, self.reserved_too)? {
             return Ok((former, false));
         }
         self.next_in_turn(index, set)?.map(|next| (next, true)).ok_or_else(|| {
