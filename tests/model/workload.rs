@@ -154,7 +154,9 @@ impl Workload {
     }
 
     pub fn lose(&mut self, node: &Node) {
-        if self.evidence.may_orphan_claim() {
+        // A record knows its claim by the time, so back-dating the claim would make it a lease of its own.
+        let is_whole = self.evidence.claim == Claim::Whole && !self.evidence.record_torn;
+        if self.evidence.may_orphan_claim() && !(is_whole && node.exists(&self.record_path())) {
             // A claim that no record explains is left alone for a minute.
             node.age_claims(&self.claim_paths().join(" "));
         }
