@@ -136,6 +136,10 @@ impl Operation {
         matches!(self, Self::Start(..) | Self::Add(_) | Self::Replace(_))
     }
 
+    pub fn ends_a_sandbox(self) -> bool {
+        matches!(self, Self::Replace(_) | Self::Del(_) | Self::Lose(_))
+    }
+
     pub fn is_pass(self) -> bool {
         matches!(self, Self::Gc | Self::Daemon)
     }

@@ -143,7 +143,10 @@ impl World {
             }
         }
         let has_pass = operations.iter().any(|operation| operation.is_pass());
-        self.move_queues(&done, &rivals, has_pass && !from_other_pid_namespace);
+        // A namespace that goes meanwhile may have a dead sandbox's inode, which leaves the pass in doubt.
+        let unlinks =
+            operations.iter().any(|one| one.ends_a_sandbox()) || refusals.iter().any(Option::is_some);
+        self.move_queues(&done, &rivals, has_pass && !from_other_pid_namespace && !unlinks);
         let rebuilds = |(operation, plan): &(Operation, Plan)| {
             plan.pool() == Pool::Bridge
                 && (operation.is_add() && !operation.is_by_reference()
