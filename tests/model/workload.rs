@@ -132,7 +132,9 @@ impl Workload {
     }
 
     pub fn del(self, node: &Node, network: &Network) {
-        if self.is_live() && self.evidence.only_by_claim && self.evidence.claim == Claim::Torn {
+        // Without a bridge, a DEL that cannot see every sandbox cannot rule out a second user of the address.
+        let may_doubt = self.evidence.only_by_claim || self.plan.maker == Maker::Macvlan;
+        if self.is_live() && may_doubt && self.evidence.claim == Claim::Torn {
             // DEL may not know a torn claim as this container's, and then it is left alone for a minute.
             node.age_claims(&self.claim_paths().join(" "));
         }

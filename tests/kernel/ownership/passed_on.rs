@@ -78,6 +78,40 @@ fn the_del_of_a_chain_leaves_the_masquerade_with_the_user() {
 }
 
 #[test]
+fn a_del_spares_the_users_torn_claim() {
+    for role in [Role::Native, Role::DropIn] {
+        let (node, network) = nomad_node(role);
+        let (dead, user) = pass_on(&node, &network, &Network::nomad(Role::Reference), BOTH_ORDERS[0]);
+        node.write(&format!("{CLAIMS}/{}", user.ipv4()), "");
+
+        node.del(&network, &dead).ok();
+
+        assert_eq!(node.claims(), [user.ipv4()]);
+    }
+}
+
+#[test]
+fn a_repair_claims_no_address_that_an_unplugged_sandbox_has_lost() {
+    let claim = "/var/lib/cni/networks/nomad/192.0.2.100";
+    for damage in ["truncate -s 0", "rm"] {
+        let (node, mut network) = (Node::boot(), macvlan_network());
+        network.plugin_mut("macvlan")["ipam"]["ranges"][0][0]["rangeEnd"] = json!("192.0.2.100");
+        let (unplugged, user) = (node.sandbox(), node.sandbox());
+        node.add(&network, &unplugged).ok();
+        node.inside(&unplugged).sh("ip link delete eth0");
+        node.sh(&format!("rm -r {CLAIMS}"));
+        node.add(&network.served_by(Role::Reference), &user).ok();
+        node.sh(&format!("{damage} {claim}"));
+        node.gc();
+
+        node.del(&network, &unplugged).ok();
+
+        assert_eq!(node.exists(claim), damage != "rm");
+        node.add(&network, &node.sandbox()).refused(100, &["no IP addresses"]);
+    }
+}
+
+#[test]
 fn a_sweep_spares_the_reference_portmaps_rules_of_the_user() {
     for ids in BOTH_ORDERS {
         let (node, network) = nomad_node(Role::DropIn);

@@ -174,23 +174,33 @@ impl<'a> Ownership<'a> {
 
     pub fn is_used_by_another(&self, record: &Record, address: IpAddr) -> Result<bool> {
         let Some(users) = self.users()?.get(&address) else { return Ok(false) };
+        let own = self.as_user(record)?;
+        Ok(users.is_empty() || users.iter().any(|user| Some(*user) != own))
+    }
+
+    /// The record's sandbox as [`Users`] lists it, if that is known.
+    fn as_user(&self, record: &Record) -> Result<Option<u64>> {
         let sandbox = record.sandbox.as_ref().filter(|_| self.node.is_current(record));
-        let own = match (self.is_bridge(), host_end(self.node, record)?, sandbox) {
+        Ok(match (self.is_bridge(), host_end(self.node, record)?, sandbox) {
             (false, _, _) | (true, None, None) => sandbox.map(|sandbox| sandbox.cookie),
             (true, Some(veth), _) => veth.peer_namespace.map(|number| number.unsigned_abs().into()),
             (true, None, Some(id)) => {
                 let number = self.observer.open(id)?.map(|sandbox| self.node.net.id_of(&sandbox));
                 number.transpose()?.flatten().map(|number| number.unsigned_abs().into())
             }
-        };
-        Ok(users.is_empty() || users.iter().any(|user| Some(*user) != own))
+        })
     }
 
-    /// Whether the record's veth is gone, and another sandbox has the address.
+    /// Whether the record's sandbox has lost the address, and another sandbox has it.
     fn has_passed_on(&self, record: &Record, address: IpAddr) -> Result<bool> {
-        Ok(record.link.is_some()
-            && !self.observer.may_be_attached(record)?
-            && self.is_used_by_another(record, address)?)
+        if record.link.is_some() {
+            return Ok(!self.observer.may_be_attached(record)? && self.is_used_by_another(record, address)?);
+        }
+        // Another plugin made the interface, so only the address's users show whether it is gone.
+        let Some(users) = self.users()?.get(&address).filter(|users| !users.is_empty()) else {
+            return Ok(false);
+        };
+        Ok(self.as_user(record)?.is_some_and(|own| !users.contains(&own)))
     }
 
     /// Whether the index entry should name the record, and does not.
@@ -246,11 +256,12 @@ impl<'a> Ownership<'a> {
     /// With `by_name`, any claim for the record's ID counts; without, only the file written for it.
     pub fn owns_claim(&self, record: &Record, address: IpAddr, by_name: bool) -> Result<bool> {
         let Some(claim) = self.claim(address)? else { return Ok(false) };
-        let is_named = || -> Result<bool> {
-            Ok(claim.belongs_to(&record.key)
-                || self.owner_given(&record.key, address, Some(&claim))? == Owner::Asker)
+        // A torn claim may be of whoever has the address by now, whatever the index says.
+        let is_its_remnant = || -> Result<bool> {
+            Ok(self.owner_given(&record.key, address, Some(&claim))? == Owner::Asker
+                && !self.may_be_used_by_another(record, address)?)
         };
-        Ok(claim.was_written_for(record) || (by_name && is_named()?))
+        Ok(claim.was_written_for(record) || (by_name && (claim.belongs_to(&record.key) || is_its_remnant()?)))
     }
 
     /// Whether `claimant`'s claim is a later word than the index entry. The reference host-local goes by
