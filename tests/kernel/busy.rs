@@ -163,8 +163,8 @@ fn proc_is_not_scanned_while_each_sandbox_has_the_task_that_gc_saw() {
     drop(first);
     assert_has(&reason(), &[&format!("(PID {})", second.pid())]);
     // As after the PID has passed to a process of the host.
-    let inode = node.sh(&format!("stat -L -c %i {}", web.path));
-    node.write("/var/lib/allocnet/notes/task-pids.json", json!({inode.trim(): 1}).to_string());
+    let inode = inode(&node, &web).to_string();
+    node.write("/var/lib/allocnet/notes/task-pids.json", json!({inode: 1}).to_string());
     drop(second);
     assert_eq!(reason(), "its sandbox exists");
 }

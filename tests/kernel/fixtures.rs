@@ -315,3 +315,13 @@ pub fn with_reference(node: &Node, mut network: Network, plugins: &[&str]) -> Ne
     network.plugin_folders.push(node.disk().into());
     network
 }
+
+/// The inode number of the sandbox's network namespace.
+pub fn inode(node: &Node, sandbox: &Sandbox) -> u64 {
+    std::os::unix::fs::MetadataExt::ino(&node.enter(|| std::fs::metadata(&sandbox.path)).unwrap())
+}
+
+/// The sandbox's record in the network `nomad`.
+pub fn record_path(sandbox: &Sandbox) -> String {
+    format!("{RECORDS}/nomad:{}:eth0.json", sandbox.id)
+}

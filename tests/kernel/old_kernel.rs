@@ -1,8 +1,6 @@
 //! Linux before 5.14, which tells no namespace's cookie.
 
-use std::fs;
 use std::mem::offset_of;
-use std::os::unix::fs::MetadataExt;
 use std::{panic, thread};
 
 use nix::libc::{self, BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, seccomp_data, sock_filter};
@@ -32,14 +30,6 @@ fn without_cookies(test: fn()) {
         test();
     });
     filtered.join().unwrap_or_else(|error| panic::resume_unwind(error));
-}
-
-fn inode(node: &Node, sandbox: &Sandbox) -> u64 {
-    node.enter(|| fs::metadata(&sandbox.path)).unwrap().ino()
-}
-
-fn record_path(sandbox: &Sandbox) -> String {
-    format!("{RECORDS}/nomad:{}:eth0.json", sandbox.id)
 }
 
 /// The record of a sandbox that exists, and its cookie, which must be the stand-in.

@@ -84,11 +84,15 @@ impl Host {
         let _ = self.node.enter(|| std::fs::remove_dir_all("/var/lib/cni/networks"));
     }
 
-    pub fn wipe_claims_except(&self, pool: Pool, spared: &BTreeSet<String>) {
+    pub fn claim_paths(&self, pool: Pool) -> BTreeSet<String> {
         let folder = pool.claims_folder();
         let claims = self.node.list(&folder).into_iter().filter(|name| name.parse::<IpAddr>().is_ok());
-        for path in claims.map(|name| format!("{folder}/{name}")).filter(|path| !spared.contains(path)) {
-            self.node.enter(|| std::fs::remove_file(&path)).unwrap();
+        claims.map(|name| format!("{folder}/{name}")).collect()
+    }
+
+    pub fn wipe_claims_except(&self, pool: Pool, spared: &BTreeSet<String>) {
+        for path in self.claim_paths(pool).difference(spared) {
+            self.node.enter(|| std::fs::remove_file(path)).unwrap();
         }
     }
 

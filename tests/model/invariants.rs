@@ -104,12 +104,9 @@ impl World {
             let is_live = self.live().any(|one| one.addresses.contains(address));
             assert!(is_live || !mentions(&rules, *address), "a pass left {address} in\n{rules}");
         }
-        let files = |folder: String| {
-            node.list(&folder).into_iter().map(move |name| (format!("{folder}/{name}"), name))
-        };
-        let claims = [Pool::Bridge, Pool::Macvlan].into_iter().flat_map(|pool| files(pool.claims_folder()));
-        let claims = claims.filter(|(_, name)| name.parse::<std::net::IpAddr>().is_ok());
-        for (path, _) in claims.chain(files(RECORDS.to_owned())) {
+        let claims = [Pool::Bridge, Pool::Macvlan].into_iter().flat_map(|pool| self.host.claim_paths(pool));
+        let records = node.list(RECORDS).into_iter().map(|name| format!("{RECORDS}/{name}"));
+        for path in claims.chain(records) {
             let is_live =
                 self.live().any(|one| one.record_path() == path || one.claim_paths().contains(&path));
             assert!(is_live, "a pass left {path}");

@@ -271,11 +271,10 @@ fn an_address_that_has_passed_on_stays_taken_after_a_blind_gc() {
 fn a_lease_waits_for_the_next_gc_if_a_namespace_of_its_inode_goes_during_the_look() {
     let (node, network) = nomad_node(Role::Native);
     let (dead, _) = node.lose(node.workload(&network, "dead", []));
-    let (successor, path) = (node.sandbox(), format!("{RECORDS}/nomad:{}:eth0.json", dead.id));
+    let (successor, path) = (node.sandbox(), record_path(&dead));
     // The kernel reuses inode numbers, but other tests may be quicker to take this one.
     let mut record: Value = serde_json::from_str(&node.read(&path)).unwrap();
-    let inode = node.sh(&format!("stat -L -c %i {}", successor.path));
-    record["sandbox"]["inode"] = json!(inode.trim().parse::<u64>().unwrap());
+    record["sandbox"]["inode"] = json!(inode(&node, &successor));
     node.write(&path, record.to_string());
     let program = node.allocnet_plugins().join("allocnet");
     let gc = paused_at(&node, ("openat", 1), Some(&successor.path), command(program).arg("gc"), "");
