@@ -40,7 +40,7 @@ pub use lock::{
     AttachmentLock, Holder, HostLock, LENT_LOCK, PATIENCE, PoolLock, Scope, ScopeLock, renew_patience,
 };
 pub use networks::Network;
-pub use records::Stored;
+pub use records::{HintFile, Stored};
 pub use settings::{load_settings, read_limited, settings_path};
 
 use std::io;

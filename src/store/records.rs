@@ -35,6 +35,11 @@ struct Header {
     format: u64,
 }
 
+#[derive(Deserialize)]
+struct BootOnly {
+    boot: String,
+}
+
 /// The part of a record that a hint needs, so that a rename turns one into the other.
 #[derive(Serialize, Deserialize)]
 struct Hint {
@@ -44,6 +49,14 @@ struct Hint {
 #[derive(Serialize, Deserialize)]
 struct HintedLease {
     addresses: Vec<Assigned>,
+}
+
+/// What is known of a hint without reading it.
+pub struct HintFile {
+    pub key: Key,
+    /// When it was made, in milliseconds since 1970.
+    pub since: u64,
+    pub is_empty: bool,
 }
 
 const RECORDS: &str = "attachments";
@@ -93,7 +106,7 @@ fn read_record(path: &Path, key: &Key) -> Result<Stored> {
 
 impl Store {
     fn path_in(&self, folder: &str, key: &Key) -> PathBuf {
-        self.root.join(folder).join(format!("{key}.json"))
+        self.root.join(format!("{folder}/{key}.json"))
     }
 
     fn keys_in(&self, folder: &str, suffix: &str) -> Result<Vec<Key>> {
@@ -131,6 +144,11 @@ impl Store {
                 .map_or(Stored::Torn, |record| Stored::Record(record.into())),
             stored => stored,
         })
+    }
+
+    /// The boot that a record names, at less cost than [`Self::load`]. Nothing if its file is missing or torn.
+    pub fn boot_of(&self, key: &Key) -> Result<Option<String>> {
+        Ok(files::read_json(&self.path_in(RECORDS, key))?.map(|BootOnly { boot }| boot))
     }
 
     /// Every readable record.
@@ -244,13 +262,13 @@ impl Store {
         files::remove(&self.path_in(HINTS, key))
     }
 
-    /// Each hint with the time at which it was made, in milliseconds since 1970.
-    pub fn hints(&self) -> Result<Vec<(Key, u64)>> {
-        let since = |key: Key| {
+    pub fn hints(&self) -> Result<Vec<HintFile>> {
+        let describe = |key: Key| {
+            let file = self.path_in(HINTS, &key).metadata().ok()?;
             // A rename keeps the modification time and sets the change time.
-            let seconds = std::fs::metadata(self.path_in(HINTS, &key)).ok()?.ctime();
-            Some((key, u64::try_from(seconds).ok()?.saturating_mul(1000)))
+            let since = u64::try_from(file.ctime()).ok()?.saturating_mul(1000);
+            Some(HintFile { key, since, is_empty: file.len() == 0 })
         };
-        Ok(self.keys_in(HINTS, ".json")?.into_iter().filter_map(since).collect())
+        Ok(self.keys_in(HINTS, ".json")?.into_iter().filter_map(describe).collect())
     }
 }

@@ -3,12 +3,11 @@
 //! again, and reported, by the rest of the pass.
 
 use crate::model::Key;
-use crate::ops::attachment::free::{self, Authority};
+use crate::ops::attachment::free;
 use crate::ops::liveness::observe::Observer;
-use crate::ops::liveness::survey::{Entry, Subject};
+use crate::ops::liveness::survey::Entry;
 use crate::ops::{Node, Result};
-use crate::plan::verdict::{Facts, NomadSays};
-use crate::store::Stored;
+use crate::plan::verdict::Facts;
 use std::thread;
 
 /// More than there may be cores, since removing a file can wait for the disk.
@@ -38,14 +37,9 @@ pub fn free_all(node: &Node) -> Result<Vec<Entry>> {
 
 fn free_share(node: &Node, keys: &[Key]) -> Vec<Entry> {
     let observer = Observer::new(node);
-    let of_an_earlier_boot = |key| match node.store.load(key) {
-        Ok(Stored::Record(record)) if record.boot != node.boot => {
-            Some(Entry::new(Subject::Record(record), Facts::EarlierBoot))
-        }
-        _ => None,
-    };
-    let dead = keys.iter().filter_map(of_an_earlier_boot);
-    let is_freed =
-        |entry: &Entry| free::free(&observer, &entry.subject, Authority::Verdict(&NomadSays::NotAsked));
-    dead.filter(|entry| matches!(is_freed(entry), Ok(Ok(())))).collect()
+    // A live attachment is not locked, since others would take that for a call at work on its record.
+    let candidates =
+        keys.iter().filter(|key| matches!(node.store.boot_of(key), Ok(Some(boot)) if boot != node.boot));
+    let freed = candidates.filter_map(|key| free::if_of_earlier_boot(&observer, key).ok()?);
+    freed.map(|subject| Entry::new(subject, Facts::EarlierBoot)).collect()
 }

@@ -5,7 +5,7 @@ use crate::ops::host::address::ownership::Ownership;
 use crate::ops::host::ports::claimants;
 use crate::ops::{Node, Result};
 use crate::store::cni::claims::Pool;
-use crate::store::{self, Scope};
+use crate::store::{self, HintFile, Scope};
 use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -31,13 +31,11 @@ pub fn tidy(node: &Node, pools: &[Pool], records: &[&Record]) -> Result<()> {
 
 /// Returns the attachments whose hints still keep addresses.
 fn trim_hints(node: &Node) -> Result<HashSet<Key>> {
-    let hints = node.store.hints()?.into_iter();
-    let mut hints: Vec<(bool, Reverse<u64>, Key)> =
-        hints.map(|(key, since)| (node.store.has_empty_hint(&key), Reverse(since), key)).collect();
+    let mut hints = node.store.hints()?;
     // Empty hints come last, so that they push out no address.
-    hints.sort_by_key(|(is_empty, since, _)| (*is_empty, *since));
+    hints.sort_by_key(|hint| (hint.is_empty, Reverse(hint.since)));
     let mut kept = HashSet::new();
-    for (position, (is_empty, Reverse(since), key)) in hints.into_iter().enumerate() {
+    for (position, HintFile { key, since, is_empty }) in hints.into_iter().enumerate() {
         if position >= MAX_HINTS || Duration::from_millis(store::now().abs_diff(since)) >= HINT_LIFE {
             node.store.remove_hint(&key)?;
         } else if !is_empty {

@@ -99,6 +99,24 @@ fn addresses_return_after_a_reboot_that_emptied_the_claims(role: Role) {
     allocs_return(role, |node| drop(node.sh("rm -r /var/lib/cni/networks")));
 }
 
+#[test]
+fn an_alloc_that_returns_between_gcs_glance_and_its_lock_is_kept() {
+    let (mut node, network) = nomad_node(Role::Native);
+    let web = node.sandbox().with_ports([tcp(8080, 80)]);
+    let address = node.add(&network, &web).ipv4();
+    node.reboot();
+    node.create(&web);
+    let program = node.allocnet_plugins().join("allocnet");
+    let lock = Some("/var/lib/allocnet/lock");
+    let gc = paused_at(&node, ("openat", 1), lock, command(program).args(["gc", "--json"]), "");
+
+    let web = node.attach(&network, "web", web);
+
+    assert_eq!(gc.finish().success().json()["freed"], json!([]));
+    assert_eq!(web.ipv4(), address);
+    assert_eq!(node.outside().tcp(HOST_V4, 8080).name, "web");
+}
+
 fn a_newcomer_leaves_a_returning_alloc_its_address(role: Role) {
     for run_gc in [false, true] {
         let mut node = Node::boot();

@@ -1,4 +1,4 @@
-//! [`free`] is the only way to free anything without a DEL. It reads the lease again under its
+//! This module is the only way to free anything without a DEL. It reads the lease under its
 //! lock, observes it anew, and asks `plan::freeing` whether the authority suffices.
 
 mod batch;
@@ -6,7 +6,7 @@ pub mod reclaim;
 pub mod teardown;
 
 use crate::kernel::conntrack::Flows;
-use crate::model::{Assigned, Event, EventKind, Record, Sections};
+use crate::model::{Assigned, Event, EventKind, Key, Record, Sections};
 use crate::ops::attachment::load::{Evidence, load};
 use crate::ops::host::address::lease;
 use crate::ops::host::firewall::dead_rules;
@@ -68,6 +68,17 @@ pub fn free(observer: &Observer, subject: &Subject, authority: Authority) -> Res
     free_in(None, observer, subject, authority)
 }
 
+/// Frees the record of `key` if it is of an earlier boot, and returns what it freed. Unlike [`free`],
+/// it needs no earlier load of the record to compare with.
+pub fn if_of_earlier_boot(observer: &Observer, key: &Key) -> Result<Option<Subject>> {
+    let node = observer.node();
+    let Some(lock) = node.store.lock_attachment_within(key, PATIENCE)? else { return Ok(None) };
+    let record = node.store.load(key)?.record().filter(|record| record.boot != node.boot);
+    let Some(subject) = record.map(|record| Subject::Record(record.into())) else { return Ok(None) };
+    let freed = free_locked(None, observer, &subject, Authority::Verdict(&NomadSays::NotAsked), Some(lock))?;
+    Ok(freed.is_ok().then_some(subject))
+}
+
 fn free_in(
     batch: Option<&mut Batch>,
     observer: &Observer,
@@ -91,7 +102,20 @@ fn free_in(
         }
     };
     let Some(subject) = read_again(node, lock, subject, authority)? else { return Ok(Err(CHANGED.into())) };
+    free_locked(batch, observer, &subject, authority, taken)
+}
 
+/// Judges and frees a subject that no call can change meanwhile. A claim is checked again under its pool's lock.
+/// `taken` is the attachment's lock, unless the authority brings it.
+fn free_locked(
+    batch: Option<&mut Batch>,
+    observer: &Observer,
+    subject: &Subject,
+    authority: Authority,
+    taken: Option<AttachmentLock>,
+) -> Result<Freed> {
+    let node = observer.node();
+    let lock = if let Authority::NewSandbox { lock, .. } = authority { Some(lock) } else { taken.as_ref() };
     // What is gone stays gone, but a process may enter a sandbox that exists at any moment.
     let fresh = Observer::new(node);
     let (observer, nomad) = match authority {
@@ -99,7 +123,7 @@ fn free_in(
         Authority::Verdict(says) => (&fresh, says.clone()),
         _ => (&fresh, NomadSays::NotAsked),
     };
-    let facts = match &subject {
+    let facts = match subject {
         Subject::Record(record) => observer.record(record, |_| nomad),
         Subject::Unreadable(key) => observer.torn(key),
         Subject::Claim(pool, claim) => {
@@ -110,13 +134,13 @@ fn free_in(
         Authority::Verdict(_) => freeing::by_verdict(&facts),
         Authority::Operator { force } => freeing::by_operator(&facts, force),
         Authority::Moved(reason) => Ok(reason.into()),
-        Authority::RuntimeList(_) => freeing::by_runtime_list(&facts, is_detached(observer, &subject)?),
+        Authority::RuntimeList(_) => freeing::by_runtime_list(&facts, is_detached(observer, subject)?),
         Authority::NewSandbox { lock, .. } => {
-            freeing::for_new_sandbox(lock.key().id(), &facts, is_detached(observer, &subject)?)
+            freeing::for_new_sandbox(lock.key().id(), &facts, is_detached(observer, subject)?)
         }
     };
     if let Some(lock) = taken.as_ref().filter(|_| permission.is_ok() && facts != Facts::EarlierBoot)
-        && !matches!(&subject, Subject::Record(record) if !record.may_have_leftovers())
+        && !matches!(subject, Subject::Record(record) if !record.may_have_leftovers())
     {
         // The lease goes either way, on a full disk too.
         drop(dead_rules::await_sweep(node, lock));
@@ -125,23 +149,23 @@ fn free_in(
         (Err(why), ..) => Ok(Err(why)),
         (Ok(reason), Subject::Claim(pool, claim), _) => {
             let may_return = matches!(authority, Authority::Verdict(_)) && claim.modified < node.boot_time;
-            remove_claim(node, &pool, &claim, &reason, may_return)
+            remove_claim(node, pool, claim, &reason, may_return)
         }
         (Ok(reason), Subject::Record(record), Some(lock)) => {
-            let Some((sections, cause)) = prepare_teardown(node, &record, &facts, authority)? else {
+            let Some((sections, cause)) = prepare_teardown(node, record, &facts, authority)? else {
                 return Ok(Ok(()));
             };
             let Some(batch) = batch else {
-                return teardown(node, lock, &record, sections, cause, &reason).map(Ok);
+                return teardown(node, lock, record, sections, cause, &reason).map(Ok);
             };
             let Some(lock) = taken else { return Ok(Err(CHANGED.into())) };
-            let so_far = unplug(node, &record, sections, cause, Some(&mut batch.flows));
-            batch.defer(lock, *record, so_far, reason);
+            let so_far = unplug(node, record, sections, cause, Some(&mut batch.flows));
+            batch.defer(lock, Record::clone(record), so_far, reason);
             Ok(Ok(()))
         }
         (Ok(reason), Subject::Unreadable(key), Some(_)) => {
-            node.store.remove(&key)?;
-            node.log(Event::for_key(EventKind::Freed, &key, reason));
+            node.store.remove(key)?;
+            node.log(Event::for_key(EventKind::Freed, key, reason));
             Ok(Ok(()))
         }
         (.., None) => Ok(Err(CHANGED.into())),

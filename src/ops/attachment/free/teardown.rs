@@ -67,7 +67,9 @@ pub fn unplug(
     let owned: Vec<IpAddr> =
         in_kernel.then(|| failures.note(lease::still_owned(node, record))).flatten().unwrap_or_default();
 
-    let looked_up = sections.link.then(|| failures.note(host_end(node, record)));
+    // Whoever frees an earlier boot's record for its return has just seen that it has no veth.
+    let may_have_veth = sections.link && (in_kernel || cause != Cause::Returning);
+    let looked_up = may_have_veth.then(|| failures.note(host_end(node, record)));
     // A veth that could not be looked up may still have the addresses.
     let mut is_detached = looked_up != Some(None);
     let veth = looked_up.flatten().flatten();

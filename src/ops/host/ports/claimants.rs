@@ -54,6 +54,10 @@ pub fn reindex(node: &Node, records: &[&Record]) -> Result<()> {
         return Ok(());
     }
     let _host = node.store.lock_host()?;
-    let unreadable = |key: &Key| !matches!(node.store.load(key), Ok(Stored::Record(_) | Stored::Missing));
+    // One listing saves a try at each of the thousands of records that a reboot may have ended.
+    let stored = BTreeSet::from_iter(node.store.keys()?);
+    let unreadable = |key: &Key| {
+        stored.contains(key) && !matches!(node.store.load(key), Ok(Stored::Record(_) | Stored::Missing))
+    };
     Ok(node.store.reindex_ports(&entries(&Vec::from_iter(&node.store.records()?)), unreadable)?)
 }
