@@ -4,6 +4,7 @@ mod adoption;
 mod bystanders;
 mod evidence;
 mod gc;
+mod kept_leases;
 mod locks;
 mod old_notes;
 mod passed_on;

@@ -12,6 +12,7 @@ use crate::ops::liveness::observe::host_end;
 use crate::ops::{Error, Node, Result};
 use crate::store::cni::claims::Pool;
 use crate::store::{AttachmentLock, Network, Scope};
+use std::net::IpAddr;
 
 /// A sandbox keeps the addresses that it has, even where the pool has changed since.
 pub fn from_pool(node: &Node, record: &mut Record, pool: &PoolSpec, dns: &Dns) -> Result<Outcome> {
@@ -41,12 +42,11 @@ fn check_kept(node: &Node, record: &Record, pool: &PoolSpec) -> Result<()> {
     }
     // While a sandbox has its veth, the kernel shows the address as that sandbox's own.
     let is_unplugged = record.link.is_some() && host_end(node, record)?.is_none();
-    match lease::lost_address(node, record, is_unplugged)? {
-        Some(address) => Err(Error::NoAddress(format!(
-            "{address} has gone to another container meanwhile; send DEL, then ADD"
-        ))),
-        None => Ok(()),
-    }
+    lease::lost_address(node, record, is_unplugged)?.map_or(Ok(()), |address| Err(gone_to_another(address)))
+}
+
+pub fn gone_to_another(address: IpAddr) -> Error {
+    Error::NoAddress(format!("{address} has gone to another container meanwhile; send DEL, then ADD"))
 }
 
 /// A full pool or a taken request frees the dead before it refuses.

@@ -7,6 +7,7 @@ use crate::ops::host::address::ownership::Gap;
 use crate::ops::host::link::{bridge, gateway, veth};
 use crate::ops::liveness::observe::host_end;
 use crate::ops::{Node, Result};
+use std::net::IpAddr;
 
 /// Nothing for a gap that cannot be repaired.
 pub fn describe(gap: &Gap) -> Option<String> {
@@ -17,18 +18,17 @@ pub fn describe(gap: &Gap) -> Option<String> {
     }
 }
 
-/// Restores the claims and index entries of the record's addresses.
-pub fn claims(node: &Node, record: &Record) -> Result<()> {
+/// Restores the claims and index entries of the record's addresses. Returns the addresses that have gone to
+/// another attachment. The rest are safe from other calls only from here on.
+pub fn claims(node: &Node, record: &Record) -> Result<Vec<IpAddr>> {
+    let mut lost = Vec::new();
     for gap in lease::restore(node, record)? {
         match (gap, describe(&gap)) {
-            (Gap::Lost(address), _) => node.warn(
-                record,
-                format!("{address} is also leased to another container; restart one of the two"),
-            ),
+            (Gap::Lost(address), _) => lost.push(address),
             (_, reason) => node.repaired(record, reason.unwrap_or_default()),
         }
     }
-    Ok(())
+    Ok(lost)
 }
 
 /// The bridge, its gateways, and the host's end of the veth.

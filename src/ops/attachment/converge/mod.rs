@@ -80,7 +80,7 @@ pub fn converge(
     let flows = steps.take(save_with_rules(node, &before, record, wanted_ports, trigger))?;
     let has_rules = flows.is_some();
     if covers.lease {
-        steps.take(host_side::claims(node, record))?;
+        steps.take(hold_addresses(node, record, trigger))?;
     }
     let record = &*record;
     let mut finish = || {
@@ -167,6 +167,18 @@ fn save_with_rules(
         ports::clear_the_way(node, &record.key, section)?;
     }
     publish(node, before, record, wanted, on_conflict)
+}
+
+/// An ADD from allocnet's pool stops at an address that another attachment has, since it would put the
+/// address into its sandbox. Any other trigger finds it there already, and can only warn.
+fn hold_addresses(node: &Node, record: &Record, trigger: Trigger) -> Result<()> {
+    for address in host_side::claims(node, record)? {
+        if matches!(trigger, Trigger::Add(call, ..) if call.spec.pool().is_some()) {
+            return Err(addresses::gone_to_another(address));
+        }
+        node.warn(record, format!("{address} is also leased to another container; restart one of the two"));
+    }
+    Ok(())
 }
 
 /// Makes or repairs the veth's place on the bridge. Returns the result of an ADD that covers the link.

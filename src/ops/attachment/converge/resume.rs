@@ -1,5 +1,6 @@
 //! Where an ADD starts from: nothing, an earlier boot, a lost sandbox, or its own last try.
 
+use super::host_side;
 use crate::kernel::conntrack::Flows;
 use crate::kernel::procfs::tasks;
 use crate::kernel::{Device, Sandbox};
@@ -135,14 +136,16 @@ fn owner_of_interface(
     )))
 }
 
-/// Whether the record's lease is whole, and still is what `pool` asks for.
+/// Whether the record's lease is whole, and still is what `pool` asks for. Its missing claims are put
+/// back, or else another ADD could take an address just after this look.
 fn keeps_lease(node: &Node, record: &Record, pool: Option<&PoolSpec>) -> Result<bool> {
     let (Some(lease), Some(pool)) = (&record.lease, pool) else { return Ok(false) };
     Ok(!lease.passive
         && lease.fits(pool)
         && record.unmet_request(pool).is_none()
         && node.is_current(record)
-        && lease::lost_address(node, record, true)?.is_none())
+        && lease::lost_address(node, record, true)?.is_none()
+        && host_side::claims(node, record)?.is_empty())
 }
 
 /// The next veth gets allocnet's own name, whatever the last one had.
