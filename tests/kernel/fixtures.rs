@@ -12,6 +12,7 @@ pub use serde_json::{Value, json};
 pub use crate::support::*;
 
 pub const CLAIMS: &str = "/var/lib/cni/networks/nomad";
+pub const INDEX: &str = "/var/lib/allocnet/index/addresses/nomad";
 pub const RECORDS: &str = "/var/lib/allocnet/attachments";
 pub const SETTINGS: &str = "/etc/allocnet/config.toml";
 

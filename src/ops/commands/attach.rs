@@ -69,11 +69,14 @@ fn undo(
     sections: Sections,
     cause: Cause,
 ) -> Result<()> {
-    match (node.store.load(&attempted.key)?.record(), attempted.owned()) {
-        (Some(saved), _) if sections != Sections::NONE => {
-            teardown(node, lock, &saved, sections, cause, "its ADD failed")
-        }
-        (None, Some((scope, owned))) if cause == Cause::Deleted => {
+    let saved = node.store.load(&attempted.key)?.record();
+    if let Some(saved) = saved.as_ref().filter(|_| sections != Sections::NONE) {
+        teardown(node, lock, saved, sections, cause, "its ADD failed")?;
+    }
+    // Index entries are written before the record that names their addresses.
+    let is_unsaved = saved.is_none_or(|saved| sections.link && saved.addresses().is_empty());
+    match attempted.owned() {
+        Some((scope, owned)) if is_unsaved && cause == Cause::Deleted => {
             lease::unindex(node, &attempted.key, scope, &Vec::from_iter(owned.iter().map(Assigned::ip)))
         }
         _ => Ok(()),

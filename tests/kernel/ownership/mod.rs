@@ -1,10 +1,11 @@
 //! Who owns what, and what may be freed.
 
+mod address_races;
 mod adoption;
 mod bystanders;
+mod delegated;
 mod evidence;
 mod gc;
-mod kept_leases;
 mod locks;
 mod old_notes;
 mod passed_on;

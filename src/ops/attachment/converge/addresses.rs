@@ -1,5 +1,6 @@
 //! ADD's addresses, from allocnet's own pool or from another IPAM plugin.
 
+use super::host_side;
 use crate::cni::Outcome;
 use crate::kernel::Sandbox;
 use crate::model::{Dns, Ipam, Key, PoolSpec, Record, listed};
@@ -16,6 +17,7 @@ use std::net::IpAddr;
 
 /// A sandbox keeps the addresses that it has, even where the pool has changed since.
 pub fn from_pool(node: &Node, record: &mut Record, pool: &PoolSpec, dns: &Dns) -> Result<Outcome> {
+    let had_lease = record.lease.is_some();
     if let (None, Some(link)) = (&record.lease, &record.link) {
         record.lease = lease::of_addresses(pool, &link.addresses);
     }
@@ -24,6 +26,11 @@ pub fn from_pool(node: &Node, record: &mut Record, pool: &PoolSpec, dns: &Dns) -
         Some(lease) => {
             lease.take_over(pool);
             check_kept(node, record, pool)?;
+            // The claims are restored here, so that a refusal comes before any mapping changes. A lease
+            // that was just derived from the link waits, since no claim may precede its record.
+            if had_lease && let Some(address) = host_side::claims(node, record)?.pop() {
+                return Err(gone_to_another(address));
+            }
         }
     }
     let (addresses, fits) =
@@ -84,6 +91,7 @@ fn remember_pool(node: &Node, name: &str, spec: &PoolSpec, former: Option<Networ
     Ok(node.store.save_network(&network)?)
 }
 
+/// Saves `record` once its addresses are admitted.
 fn take_delegated(node: &Node, record: &Record, bridge: &str) -> Result<()> {
     take_or_reclaim(node, &record.key, bridge, None, |_| allocate::take_delegated(node, record))
 }
@@ -135,6 +143,7 @@ pub fn from_delegate(
         Some(_) => drop(delegate::call(plugin, "DEL", Some((lock, &call.netns)))),
         None => {}
     }
+    let present = host_end(node, record)?.map(|_| record.addresses());
     // dhcp needs the interface before it can name an address.
     let link = sections::link(node, call, record, spec, &Outcome::default());
     record.link = Some(link.clone());
@@ -144,7 +153,10 @@ pub fn from_delegate(
     // The plugin may have leased the addresses from allocnet's host-local.
     record.lease = node.store.load(&call.key)?.record().and_then(|saved| saved.lease);
     record.link = Some(sections::link(node, call, record, spec, &outcome));
-    node.store.save(record)?;
+    if present == Some(record.addresses()) {
+        // The sandbox has these addresses already, so its record names them after a refusal too.
+        node.store.save(record)?;
+    }
     take_delegated(node, record, &spec.bridge)?;
     Ok(outcome)
 }

@@ -169,11 +169,14 @@ fn save_with_rules(
     publish(node, before, record, wanted, on_conflict)
 }
 
-/// An ADD from allocnet's pool stops at an address that another attachment has, since it would put the
-/// address into its sandbox. Any other trigger finds it there already, and can only warn.
+/// An ADD stops at a leased address that another attachment has, since it would put the address into
+/// its sandbox. CHECK and repair find it there already, and can only warn. Addresses that are
+/// not leased from allocnet were admitted by `take_delegated`.
 fn hold_addresses(node: &Node, record: &Record, trigger: Trigger) -> Result<()> {
     for address in host_side::claims(node, record)? {
-        if matches!(trigger, Trigger::Add(call, ..) if call.spec.pool().is_some()) {
+        if matches!(trigger, Trigger::Add(call, ..) if call.spec.ipam.is_some())
+            && record.active_lease().is_some()
+        {
             return Err(addresses::gone_to_another(address));
         }
         node.warn(record, format!("{address} is also leased to another container; restart one of the two"));

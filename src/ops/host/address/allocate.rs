@@ -118,10 +118,14 @@ pub fn rivals(node: &Node, key: &Key, scope: &str) -> Result<Vec<Key>> {
     Ok(rivals.into_iter().collect())
 }
 
-/// Indexes the addresses that another IPAM plugin chose.
+/// Indexes the addresses that another IPAM plugin chose, and saves `record`. A refused record is not saved,
+/// since a repair would give it the rules of the address's user.
 pub fn take_delegated(node: &Node, record: &Record) -> Result<()> {
-    let Some((ownership, addresses)) = Ownership::of_record(node, record) else { return Ok(()) };
+    let Some((ownership, addresses)) = Ownership::of_record(node, record) else {
+        return Ok(node.store.save_if_changed(record)?);
+    };
     let (_addresses, key) = (node.store.lock(Scope::Addresses)?, &record.key);
+    let mut admitted = Vec::new();
     for address in addresses {
         // The plugin may have leased the address from allocnet, under another network's name.
         let is_ours = |other: Key| (other.id(), other.ifname()) == (key.id(), key.ifname());
@@ -131,8 +135,11 @@ pub fn take_delegated(node: &Node, record: &Record) -> Result<()> {
             owner @ Owner::Reserved if ownership.is_used_by_another(record, address)? => {
                 return Err(taken(address, owner));
             }
-            _ => node.store.set_address_owner(ownership.scope(), address, Some(key))?,
+            _ => admitted.push(address),
         }
     }
-    Ok(())
+    for address in admitted {
+        node.store.set_address_owner(ownership.scope(), address, Some(key))?;
+    }
+    Ok(node.store.save_if_changed(record)?)
 }

@@ -113,11 +113,12 @@ pub fn unindex(node: &Node, key: &Key, scope: &str, addresses: &[IpAddr]) -> Res
 /// Makes the index name every address of the pool that is claimed or in use, and then seals the pool.
 pub fn index_pool(node: &Node, network: &str, spec: &PoolSpec) -> Result<()> {
     let (ownership, pool) = (Ownership::of_pool(node, network, spec), Pool::new(&spec.data_dir, network));
+    let lock = pool.lock()?;
+    let _addresses = node.store.lock(Scope::Addresses)?;
+    // The kernel is asked under the locks, or an address could change hands before its entry is written.
     let in_use =
         ownership.in_use()?.into_iter().filter(|used| spec.sets.iter().any(|set| set.contains(*used)));
     let mut claimants: BTreeMap<IpAddr, Option<Key>> = in_use.map(|address| (address, None)).collect();
-    let lock = pool.lock()?;
-    let _addresses = node.store.lock(Scope::Addresses)?;
     claimants.extend(pool.claims()?.iter().map(|claim| (claim.address, claim.key(network))));
     for (address, claimant) in claimants {
         let indexed = match &claimant {
