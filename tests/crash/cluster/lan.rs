@@ -139,11 +139,8 @@ impl Stage {
             self.holders() == [(*address, sandbox.id.clone())]
         });
         node.gc();
-        let inventory = node.inventory();
-        // The daemon runs on, and may be writing its note at this moment.
-        let is_its_draft = |line: &&String| line.ends_with("/notes/daemon.tmp");
-        let changed: Vec<_> =
-            inventory.symmetric_difference(&self.baseline).filter(|line| !is_its_draft(line)).collect();
+        // The daemon runs on, so one look may catch the draft of a note that it is writing.
+        let changed = &(&node.inventory() ^ &self.baseline) & &(&node.inventory() ^ &self.baseline);
         assert!(changed.is_empty(), "left or lost: {changed:#?}");
         self.assert_answers(node, sandbox, *address);
     }
