@@ -139,8 +139,10 @@ impl Stage {
             self.holders() == [(*address, sandbox.id.clone())]
         });
         node.gc();
-        // The daemon runs on, so one look may catch the draft of a note that it is writing.
-        let changed = &(&node.inventory() ^ &self.baseline) & &(&node.inventory() ^ &self.baseline);
+        let mut changed = &node.inventory() ^ &self.baseline;
+        // The daemon runs on, and may be writing a note. Its draft is gone at a second look.
+        let is_notes_draft = |line: &str| line.contains("/allocnet/notes/") && line.ends_with(".tmp");
+        changed.retain(|line| !is_notes_draft(line) || node.inventory().contains(line));
         assert!(changed.is_empty(), "left or lost: {changed:#?}");
         self.assert_answers(node, sandbox, *address);
     }
