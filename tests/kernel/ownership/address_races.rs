@@ -88,12 +88,13 @@ fn a_lease_through_another_ipam_plugin_is_refused_once_the_reference_has_claimed
     let host_local = node.allocnet_plugins().join("host-local");
     let script = format!("sed s/wrapper/host-local/ | {}", host_local.display());
     node.stub_plugin(&mut network, "wrapper", &script);
-    let unplugged = node.workload(&network, "unplugged", []);
+    let unplugged = node.workload(&network, "unplugged", [tcp(8081, 80)]);
     node.sh(&format!("ip link delete {}; rm {CLAIMS}/{CONTESTED}", unplugged.veth()));
-    let add = paused_add(&node, &network, &unplugged, 1);
+    let add = paused_add(&node, &network, &unplugged.sandbox.clone().with_ports([tcp(8082, 80)]), 1);
 
     node.write(&format!("{CLAIMS}/{CONTESTED}"), "newcomer\r\neth0");
 
     add.finish().refused(100, &[CONTESTED, "another container"]);
     assert_eq!(node.veths(), [""; 0]);
+    assert!(!node.sh("nft list ruleset").contains(". 8082 "));
 }

@@ -26,10 +26,9 @@ pub fn from_pool(node: &Node, record: &mut Record, pool: &PoolSpec, dns: &Dns) -
         Some(lease) => {
             lease.take_over(pool);
             check_kept(node, record, pool)?;
-            // The claims are restored here, so that a refusal comes before any mapping changes. A lease
-            // that was just derived from the link waits, since no claim may precede its record.
-            if had_lease && let Some(address) = host_side::claims(node, record)?.pop() {
-                return Err(gone_to_another(address));
+            // A lease that was just derived from the link waits, since no claim may precede its record.
+            if had_lease {
+                restore_claims(node, record)?;
             }
         }
     }
@@ -42,14 +41,21 @@ pub fn from_pool(node: &Node, record: &mut Record, pool: &PoolSpec, dns: &Dns) -
 /// Refuses a lease that is not what the call requests, or that another attachment has by now.
 fn check_kept(node: &Node, record: &Record, pool: &PoolSpec) -> Result<()> {
     if let Some(address) = record.unmet_request(pool) {
-        let (id, has) = (record.key.id(), listed(record.addresses()));
-        return Err(Error::InTheWay(format!(
-            "{id} already has {has} in this sandbox; send DEL before requesting {address}"
-        )));
+        return Err(has_other_addresses(record, address));
     }
     // While a sandbox has its veth, the kernel shows the address as that sandbox's own.
     let is_unplugged = record.link.is_some() && host_end(node, record)?.is_none();
     lease::lost_address(node, record, is_unplugged)?.map_or(Ok(()), |address| Err(gone_to_another(address)))
+}
+
+/// Refuses a lost address before any mapping changes.
+fn restore_claims(node: &Node, record: &Record) -> Result<()> {
+    host_side::claims(node, record)?.pop().map_or(Ok(()), |address| Err(gone_to_another(address)))
+}
+
+fn has_other_addresses(record: &Record, requested: IpAddr) -> Error {
+    let (id, has) = (record.key.id(), listed(record.addresses()));
+    Error::InTheWay(format!("{id} already has {has} in this sandbox; send DEL before requesting {requested}"))
 }
 
 pub fn gone_to_another(address: IpAddr) -> Error {
@@ -137,26 +143,42 @@ pub fn from_delegate(
     match record.active_link().filter(|link| link.delegate.is_some()) {
         Some(link) if !link.addresses.is_empty() => {
             take_delegated(node, record, &spec.bridge)?;
+            if record.active_lease().is_some() {
+                restore_claims(node, record)?;
+            }
             return Ok(Outcome::of_ipam(&link.addresses, &link.routes, &link.dns));
         }
         // An earlier try was killed, perhaps after the plugin had answered.
         Some(_) => drop(delegate::call(plugin, "DEL", Some((lock, &call.netns)))),
         None => {}
     }
-    let present = host_end(node, record)?.map(|_| record.addresses());
-    // dhcp needs the interface before it can name an address.
-    let link = sections::link(node, call, record, spec, &Outcome::default());
-    record.link = Some(link.clone());
+    let has_addresses = record.link.as_ref().is_some_and(|link| !link.addresses.is_empty());
+    let in_use = host_end(node, record)?.filter(|_| has_addresses);
+    let bare_link = sections::link(node, call, record, spec, &Outcome::default());
+    // The record names the addresses in use until the plugin's answer is admitted.
+    if in_use.is_none() {
+        record.link = Some(bare_link.clone());
+    }
     node.store.save(record)?;
-    veth::plug(node, record, &link, sandbox)?;
+    // dhcp needs a working interface before it can name an address.
+    if !in_use.is_some_and(|outer| outer.is_up && outer.bridge.is_some()) {
+        veth::plug(node, record, &bare_link, sandbox)?;
+    }
     let outcome = delegate::add(plugin, lock, &call.netns)?;
     // The plugin may have leased the addresses from allocnet's host-local.
     record.lease = node.store.load(&call.key)?.record().and_then(|saved| saved.lease);
-    record.link = Some(sections::link(node, call, record, spec, &outcome));
-    if present == Some(record.addresses()) {
-        // The sandbox has these addresses already, so its record names them after a refusal too.
-        node.store.save(record)?;
+    if let Some(address) = beside_the_lease(record, &outcome) {
+        return Err(has_other_addresses(record, address));
     }
+    record.link = Some(sections::link(node, call, record, spec, &outcome));
     take_delegated(node, record, &spec.bridge)?;
     Ok(outcome)
+}
+
+/// The plugin's first address, if the record has a lease that the plugin did not answer with. Such a
+/// record owns the lease alone, so nothing would check or protect the plugin's addresses.
+fn beside_the_lease(record: &Record, answer: &Outcome) -> Option<IpAddr> {
+    let mut addresses = answer.ips.iter().map(|(assigned, _)| assigned.ip());
+    let is_beside = record.lease.is_some() && !addresses.clone().any(|address| record.owns(address));
+    addresses.next().filter(|_| is_beside)
 }
