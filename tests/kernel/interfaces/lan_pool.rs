@@ -39,6 +39,8 @@ fn a_noted_address_is_probed_announced_and_used(node: &Node, kind: &str) {
         Network::new(Role::Native, json!({"cniVersion": "1.0.0", "name": "lan", "plugins": [plugin]}));
     let (sandbox, outside) = (node.sandbox(), node.outside());
     note_a_claim(node, &sandbox);
+    // The kernel reports a new link as running a moment later, and until then ADD refuses to probe.
+    wait_until("the uplink runs", || node.host().ip("link show dev uplink")[0]["operstate"] == "UP");
     let mac = |netns: &Netns| netns.ip("link show dev eth0")[0]["address"].as_str().unwrap().to_owned();
     for (address, flag) in ADDRESSES.into_iter().zip(["", "nodad"]) {
         outside.sh(&format!("ip address add {address} dev eth0 {flag}"));
